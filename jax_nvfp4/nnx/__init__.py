@@ -1,0 +1,22 @@
+"""NVFP4 layers for Flax NNX, and the swap that puts them into an existing model."""
+
+from jax_nvfp4._layers.report import LayerReport, Report
+from jax_nvfp4.nnx._kernel import Packed, PackedKernel
+from jax_nvfp4.nnx._layers import DenseExperts, Experts, Linear, is_quantized
+from jax_nvfp4.nnx._swap import quantize_model
+from jax_nvfp4.nnx._weights import configure, get_weight, set_weight
+
+__all__ = [
+    "DenseExperts",
+    "Experts",
+    "LayerReport",
+    "Linear",
+    "Packed",
+    "PackedKernel",
+    "Report",
+    "configure",
+    "get_weight",
+    "is_quantized",
+    "quantize_model",
+    "set_weight",
+]

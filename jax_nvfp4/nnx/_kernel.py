@@ -1,0 +1,252 @@
+"""What takes the place of a layer's dense kernel."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from flax.core import spmd
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jax_nvfp4._array import NVFP4Array
+from jax_nvfp4._layers.contraction import over_batch, warn_of_dense_read
+from jax_nvfp4._layers.layout import Layout
+from jax_nvfp4._layers.placement import Placement, is_concrete, leaf_names
+from jax_nvfp4._matmul import matmul, prepack
+from jax_nvfp4._quantize import dequantize, fake_quantize
+from jax_nvfp4._ragged_dot import ragged_dot
+
+QuantizeX = bool | Literal["static"]
+
+
+class Packed(nnx.Variable):
+    """Part of an NVFP4 weight: unsigned integers, and no `nnx.Param`, so that training leaves it alone."""
+
+
+class Kernel(nnx.Module):
+    """The products that a swapped layer asks of its kernel.
+
+    Code that reads it like the `nnx.Param` it replaced gets the dense array, and a warning.
+    """
+
+    layout: Layout
+    dtype: np.dtype
+
+    def multiply(self, x: jax.Array, bias: jax.Array | None, out_dtype: Any = None) -> jax.Array:
+        """`x [*batch, ..., K]` and `bias [*batch, N]` to `[*batch, ..., N]`."""
+        raise NotImplementedError
+
+    def multiply_groups(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
+        """`ragged_dot` over the one batch axis."""
+        raise NotImplementedError
+
+    def rows(self, indices: jax.Array, dtype: Any) -> jax.Array:
+        """Rows of the `[N, K]` matrix, with the meaning of `jnp.take`."""
+        raise NotImplementedError
+
+    def dense(self) -> jax.Array:
+        """The kernel in the layer's own shape."""
+        raise NotImplementedError
+
+    def get_value(self) -> jax.Array:
+        warn_of_dense_read()
+        return self.dense()
+
+    __jax_array__ = get_value
+    __iter__ = None
+
+    def __getitem__(self, key: Any) -> jax.Array:
+        warn_of_dense_read()
+        return self.dense()[key]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("value", "T", "mT", "astype", "reshape", "transpose"):
+            return object.__getattribute__(self, name)
+        warn_of_dense_read()
+        return self.dense() if name == "value" else getattr(self.dense(), name)
+
+
+class PackedKernel(Kernel):
+    """A kernel in NVFP4, folded to `[*stack, *batch, N, K]`.
+
+    `input_scale_bits` exists whether or not a scale was recorded (0 if not), so that a calibrated model's
+    checkpoint restores into a swapped abstract model.
+    """
+
+    def __init__(self, layout: Layout, dtype: Any, variables: dict[str, Packed]):
+        self.layout = layout
+        self.dtype = np.dtype(dtype)
+        self.quantize_x: QuantizeX = False
+        self.codes = variables["codes"]
+        self.block_scales = variables["block_scales"]
+        self.scale_bits = variables["scale_bits"]
+        self.input_scale_bits = variables["input_scale_bits"]
+        self.pre_quant_scale_bits: Packed | None = nnx.data(variables.get("pre_quant_scale_bits"))
+        self.swizzled_scales: Packed | None = nnx.data(None)
+        self.swizzled_for: tuple[int, int] | None = None
+        self.lora_a: nnx.LoRAParam | None = nnx.data(None)
+        self.lora_b: nnx.LoRAParam | None = nnx.data(None)
+        self.lora_scale = 1.0
+
+    @classmethod
+    def replacing(
+        cls,
+        old: "nnx.Variable | PackedKernel",
+        layout: Layout,
+        weight: NVFP4Array,
+        input_scale: Any = None,
+        pre_quant_scale: Any = None,
+    ) -> "PackedKernel":
+        """Wraps `weight`, with the sharding and metadata of the kernel that it replaces."""
+        leading = weight.shape[:-2]
+        arrays = {"codes": weight.codes, "block_scales": weight.block_scales, "scale_bits": weight.scale_bits}
+        if isinstance(weight.codes, jax.ShapeDtypeStruct):
+            arrays["input_scale_bits"] = jax.ShapeDtypeStruct((*leading, 1), np.uint32)  # type: ignore[assignment]
+        else:
+            arrays["input_scale_bits"] = _bits(0 if input_scale is None else input_scale, leading)[..., None]
+        if pre_quant_scale is not None:
+            arrays["pre_quant_scale_bits"] = _bits(pre_quant_scale, (*leading, layout.k))
+        make = _variable_maker(old, layout)
+        return cls(layout, weight.dtype, {name: make(name, array) for name, array in arrays.items()})
+
+    @property
+    def weight(self) -> NVFP4Array:
+        """The stored `[*stack, *batch, N, K]` array, without `pre_quant_scale` or an adapter."""
+        leaves = self.codes, self.block_scales, self.scale_bits, self.swizzled_scales
+        return NVFP4Array(*map(_value, leaves), dtype=self.dtype, swizzled_for=self.swizzled_for)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.unfolded_shape(self.weight.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def input_scale(self) -> jax.Array | None:
+        """float32 `[*stack, *batch]`: the recorded second-level scale of the input. 0 marks a missing one."""
+        bits = self.input_scale_bits.get_value()
+        if isinstance(bits, jax.ShapeDtypeStruct) or (is_concrete(bits) and not np.any(bits)):
+            return None
+        return _floats(bits)[..., 0]
+
+    @property
+    def pre_quant_scale(self) -> jax.Array | None:
+        """float32 `[*stack, *batch, K]`: AWQ's multiplier of the input."""
+        return None if self.pre_quant_scale_bits is None else _floats(self.pre_quant_scale_bits.get_value())
+
+    def set_prepacked(self, prepacked: bool) -> None:
+        self.swizzled_scales = self.swizzled_for = None
+        if prepacked:
+            abstract = isinstance(self.codes.get_value(), jax.ShapeDtypeStruct)
+            weight = jax.eval_shape(prepack, self.weight) if abstract else prepack(self.weight)
+            self.swizzled_scales, self.swizzled_for = Packed(weight.swizzled_scales), weight.swizzled_for
+
+    def multiply(self, x: jax.Array, bias: jax.Array | None, out_dtype: Any = None) -> jax.Array:
+        def one(x: jax.Array, bias: Any, w: NVFP4Array, scale: Any, pre: Any, a: Any, b: Any) -> jax.Array:
+            y = matmul(
+                x if pre is None else (x * pre).astype(x.dtype),
+                w.T,
+                bias,
+                quantize_x=bool(self.quantize_x),
+                input_scale=scale,
+                preferred_element_type=out_dtype,
+            )
+            return y if a is None else y + _low_rank(x, a, b * self.lora_scale).astype(y.dtype)
+
+        scales = self._static_scale(), self.pre_quant_scale
+        adapter = _value(self.lora_a), _value(self.lora_b)
+        return over_batch(one, self.layout)(x, bias, self._unstacked(), *scales, *adapter)
+
+    def multiply_groups(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
+        def per_row(values: Any) -> Any:
+            return None if values is None else jnp.repeat(values, group_sizes, 0, total_repeat_length=len(x))
+
+        if self.pre_quant_scale is not None:
+            x = (x * per_row(self.pre_quant_scale)).astype(x.dtype)
+        if self.quantize_x:
+            scale = per_row(self._static_scale())
+            x = fake_quantize(x, axis=-1, method="absmax", scale=scale, per_row=scale is None)
+        return ragged_dot(x, self._unstacked().T, group_sizes)
+
+    def rows(self, indices: jax.Array, dtype: Any) -> jax.Array:
+        # An index out of range reads all ones, which as a row's scale is NaN: the dense layer's answer.
+        weight = self._unstacked()
+        leaves = weight.codes, weight.block_scales, weight.scale_bits
+        taken = (jnp.take(leaf, jnp.atleast_1d(indices), axis=0) for leaf in leaves)
+        return dequantize(NVFP4Array(*taken), dtype).reshape(
+            *indices.shape, -1 if indices.size else self.layout.k
+        )
+
+    def matrices(self) -> jax.Array:
+        """The float32 `[*stack, *batch, N, K]` that the layer multiplies by, adapter and all."""
+        matrices = dequantize(self.weight, jnp.float32)
+        if self.pre_quant_scale is not None:
+            matrices *= self.pre_quant_scale[..., None, :]
+        if self.lora_a is not None:
+            update = jnp.matmul(_value(self.lora_a), _value(self.lora_b), precision="highest")
+            matrices += self.lora_scale * update.swapaxes(-1, -2)
+        return matrices
+
+    def dense(self) -> jax.Array:
+        return self.layout.unfold(self.matrices().astype(self.dtype))
+
+    def _static_scale(self) -> jax.Array | None:
+        return _floats(self.input_scale_bits.get_value())[..., 0] if self.quantize_x == "static" else None
+
+    def _unstacked(self) -> NVFP4Array:
+        weight = self.weight
+        if weight.ndim != len(self.layout.batch) + 2:
+            raise ValueError(
+                f"A layer was called with its NVFP4 kernel still stacked, as {self.shape}. Where the model maps "
+                "or scans over `nnx.Param`, it must do the same over `jax_nvfp4.nnx.Packed`."
+            )
+        return weight
+
+
+def _value(variable: nnx.Variable | None) -> Any:
+    return None if variable is None else variable.get_value()
+
+
+def _bits(values: Any, shape: tuple[int, ...]) -> jax.Array:
+    return lax.bitcast_convert_type(jnp.broadcast_to(jnp.asarray(values, jnp.float32), shape), jnp.uint32)
+
+
+def _floats(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def _low_rank(x: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    # An Explicit mesh must be told where a sum over a sharded K goes.
+    sharding = jax.typeof(x).sharding
+    summed = sharding.update(spec=PartitionSpec(*sharding.spec[:-1])) if sharding.spec[-1] else None
+    return jnp.dot(x, a.astype(x.dtype), out_sharding=summed) @ b.astype(x.dtype)
+
+
+def _variable_maker(old: nnx.Variable | PackedKernel, layout: Layout) -> Callable[[str, Any], Packed]:
+    """Makes `Packed` variables that are placed and annotated as `old` was."""
+    if isinstance(old, PackedKernel):  # The codes have the folded kernel's axes.
+        old, layout = old.codes, Layout((layout.n, layout.k), contracting=(1,))
+    value = old.get_value()
+    placement = Placement.of(value, layout)
+    # Hooks transform floats, and were applied when the kernel was read.
+    metadata = {k: v for k, v in old.get_metadata(exclude_required=True).items() if not k.startswith("on_")}
+    names = metadata.pop("out_sharding", None)
+    if names:
+        rules = dict(spmd.composite_rules(spmd.get_logical_axis_rules(), metadata.get("sharding_rules")))
+        names = placement.fold_names(tuple(getattr(names, "spec", names)), layout, len(value.shape), rules)
+
+    def make(leaf: str, array: Any) -> Packed:
+        annotations = metadata | {"out_sharding": leaf_names(leaf, names)} if names else metadata
+        # Under a trace only the names know the sharding, so Flax applies them. It would refuse to without a mesh.
+        if isinstance(array, jax.core.Tracer) and old.eager_sharding:
+            return Packed(placement.put(leaf, array), **annotations)
+        variable = Packed(placement.put(leaf, array), eager_sharding=old.eager_sharding)
+        variable.set_metadata(variable.get_metadata() | annotations)
+        return variable
+
+    return make

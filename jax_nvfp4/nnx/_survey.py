@@ -1,0 +1,140 @@
+"""Finds a model's kernels, and decides which of them a swap takes."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jax_nvfp4._layers.layout import Layout, UnsupportedLayerError
+from jax_nvfp4._layers.patterns import Patterns, Selection
+from jax_nvfp4.nnx._kernel import Kernel
+from jax_nvfp4.nnx._layers import SWAPPABLE, install, kernel_name, layout_of
+
+# These compute with a function of their inner layer's parameters.
+_REPARAMETERIZERS = (nnx.WeightNorm, nnx.SpectralNorm)
+
+
+@dataclasses.dataclass(frozen=True)
+class Visit:
+    """A module or variable, and one way to reach it."""
+
+    path: str
+    node: Any
+    ancestors: tuple[Any, ...]
+
+
+@dataclasses.dataclass(eq=False)
+class Target:
+    """One kernel, and every layer that uses it."""
+
+    kernel: Any
+    paths: list[str] = dataclasses.field(default_factory=list)
+    layers: list[nnx.Module] = dataclasses.field(default_factory=list)
+    obstacle: str | None = None
+    unselected: str | None = None
+
+    @property
+    def path(self) -> str:
+        return self.paths[0]
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of(self.layers[0])
+
+    @property
+    def reason_to_skip(self) -> str | None:
+        if isinstance(self.kernel, Kernel):
+            return "already NVFP4"
+        return self.obstacle or self.unselected
+
+    def install(self, kernel: Kernel | nnx.Variable) -> None:
+        self.kernel = kernel
+        for layer in self.layers:
+            install(layer, kernel)
+
+
+def walk(node: Any, path: str = "", ancestors: tuple[Any, ...] = ()) -> Iterator[Visit]:
+    """Visits a shared node once for each path to it, where `nnx.iter_graph` keeps only the first."""
+    if any(node is ancestor for ancestor in ancestors):
+        return
+    if _is_node(node):
+        yield Visit(path, node, ancestors)
+    if isinstance(node, nnx.Variable | Kernel):
+        return
+    if isinstance(node, nnx.Pytree):
+        children, ancestors = list(vars(node).items()), (*ancestors, node)
+        children.sort(key=lambda item: (len(item[0]) * item[0].isdigit(), item[0]))
+    else:
+        leaves = jax.tree.leaves_with_path(node, is_leaf=_is_node)
+        children = [
+            (jax.tree_util.keystr(p, simple=True, separator="."), v) for p, v in leaves if _is_node(v)
+        ]
+    for name, child in children:
+        yield from walk(child, f"{path}.{name}" if path else name, ancestors)
+
+
+def survey(model: Any, include: Patterns = None, exclude: Patterns = None) -> list[Target]:
+    """Every kernel, and every other matrix of weights, so that a report can say why it stays dense."""
+    if not any(isinstance(visit.node, nnx.Module) for visit in walk(model)):
+        raise TypeError(f"The model must be an nnx.Module, got {type(model).__name__}.")
+    uses: dict[int, list[Visit]] = {}
+    for visit in walk(model):
+        if visit.ancestors and isinstance(visit.node, nnx.Variable | Kernel):
+            uses.setdefault(id(visit.node), []).append(visit)
+    targets = [_target(visits) for visits in uses.values() if any(map(_is_weight, visits))]
+
+    selection = Selection.of(include, exclude, [path for target in targets for path in target.paths])
+    for target in targets:
+        target.unselected = selection.reason_to_skip(target.paths)
+        dense_embedding = any(map(_is_dense_embedding, target.layers))
+        if selection.include is None and dense_embedding:
+            target.unselected = target.unselected or "embeddings are swapped only if included"
+    return targets
+
+
+def _is_node(value: Any) -> bool:
+    return isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def _is_dense_embedding(layer: nnx.Module) -> bool:
+    return isinstance(layer, nnx.Embed) and not isinstance(layer.embedding, Kernel)
+
+
+def _is_kernel(visit: Visit) -> bool:
+    layer = visit.ancestors[-1]
+    return (
+        visit.path.rpartition(".")[2] == kernel_name(layer)
+        and vars(layer).get(kernel_name(layer)) is visit.node
+    )
+
+
+def _is_weight(visit: Visit) -> bool:
+    if _is_kernel(visit):
+        return True
+    if not isinstance(visit.node, nnx.Param) or isinstance(visit.ancestors[-1], (*SWAPPABLE, nnx.LoRA)):
+        return False
+    is_vector = visit.path.rpartition(".")[2] in ("bias", "scale")  # Stacked, these have two axes too.
+    return not is_vector and len(getattr(visit.node.get_value(), "shape", ())) > 1
+
+
+def _target(visits: list[Visit]) -> Target:
+    target, layouts = Target(visits[0].node), set()
+    for visit in visits:
+        layer = visit.ancestors[-1]
+        target.paths.append(visit.path.rpartition(".")[0] if _is_kernel(visit) else visit.path)
+        try:
+            if not _is_kernel(visit):
+                raise UnsupportedLayerError(f"{type(layer).__name__} uses {visit.path} directly")
+            for wrapper in visit.ancestors:
+                if isinstance(wrapper, _REPARAMETERIZERS):
+                    raise UnsupportedLayerError(f"{type(wrapper).__name__} rewrites its kernel")
+            layouts.add(layout_of(layer))
+        except UnsupportedLayerError as reason:
+            target.obstacle = str(reason)
+        else:
+            target.layers.append(layer)
+    if len(layouts) > 1:
+        target.obstacle = f"{' and '.join(target.paths)} contract different axes of it"
+    return target

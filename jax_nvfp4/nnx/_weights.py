@@ -1,0 +1,135 @@
+"""Puts given NVFP4 bytes into a layer, reads them back, and sets how swapped layers run."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jax_nvfp4._array import NVFP4Array, check_array
+from jax_nvfp4._layers.patterns import Patterns
+from jax_nvfp4._layers.placement import is_concrete
+from jax_nvfp4._validation import check_given_scale, check_option, holds
+from jax_nvfp4.nnx._kernel import PackedKernel, QuantizeX
+from jax_nvfp4.nnx._layers import DenseExperts, install, is_quantized, kernel_of, required_layout
+from jax_nvfp4.nnx._survey import Target, survey
+
+
+def set_weight(
+    layer: nnx.Module,
+    weight: NVFP4Array,
+    *,
+    bias: Any = None,
+    input_scale: Any = None,
+    pre_quant_scale: Any = None,
+) -> None:
+    """Makes a dense, abstract or swapped layer hold `weight`, sharded as its old kernel was.
+
+    Args:
+        layer: Any layer that `quantize_model` swaps.
+        weight: `[..., N, K]` as checkpoints have it, or `[..., K, N]` as `quantize` gives it.
+        bias: Replaces the layer's bias.
+        input_scale: A scalar or `[...]`, for `quantize_x="static"`.
+        pre_quant_scale: `[..., K]`. It multiplies the input, as AWQ needs.
+    """
+    check_array("weight", weight)
+    weight = weight if weight.axis == -1 else weight.T
+    layout, old = required_layout(layer), kernel_of(layer)
+    needed = layout.folded_shape(old.shape)
+    if weight.shape != needed:
+        raise ValueError(f"The layer needs a weight of shape [..., N, K] = {needed}, got {weight.shape}.")
+    if input_scale is not None:
+        input_scale = _fitted("input_scale", input_scale, needed[:-2])
+        check_given_scale("input_scale", input_scale)
+    if pre_quant_scale is not None:
+        if isinstance(layer, nnx.Embed):
+            raise ValueError("An embedding takes no pre_quant_scale.")
+        pre_quant_scale = _fitted("pre_quant_scale", pre_quant_scale, (*needed[:-2], layout.k))
+    old_bias: Any = getattr(layer, "bias", None)
+    if bias is not None:
+        if old_bias is None or np.size(bias) != np.prod(old_bias.shape):
+            has = "no bias" if old_bias is None else f"a bias of shape {old_bias.shape}"
+            raise ValueError(f"The layer has {has}, got one of shape {np.shape(bias)}.")
+        bias = jnp.asarray(bias, old_bias.dtype).reshape(old_bias.shape)
+
+    kernel = PackedKernel.replacing(old, layout, weight.astype(old.dtype), input_scale, pre_quant_scale)
+    if isinstance(old, PackedKernel):
+        _check_static_scale("The layer", kernel, old.quantize_x)
+        kernel.quantize_x, kernel.lora_scale = old.quantize_x, old.lora_scale
+        kernel.lora_a, kernel.lora_b = old.lora_a, old.lora_b
+        kernel.set_prepacked(old.swizzled_scales is not None)
+    install(layer, kernel)
+    if bias is not None:
+        sharding = getattr(old_bias.get_value(), "sharding", None) if is_concrete(bias) else None
+        on_devices = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh)
+        old_bias.set_value(jax.device_put(bias, sharding) if on_devices else bias)
+
+
+def get_weight(layer: nnx.Module) -> NVFP4Array:
+    """A swapped layer's weight as `[..., N, K]`, the way checkpoints have it."""
+    if not is_quantized(layer):
+        raise ValueError(f"This {type(layer).__name__} holds no NVFP4 weight.")
+    kernel = kernel_of(layer)
+    if kernel.lora_a is not None:
+        raise ValueError("The layer has a LoRA adapter, which its weight leaves out. Call merge_lora first.")
+    return kernel.weight
+
+
+def configure(
+    model: Any,
+    *,
+    quantize_x: QuantizeX | None = None,
+    prepack: bool | None = None,
+    include: Patterns = None,
+    exclude: Patterns = None,
+) -> None:
+    """Sets how a model's NVFP4 layers run. `None` leaves an option as it is.
+
+    Args:
+        model: A swapped model, or one layer.
+        quantize_x: `True` quantizes each input row under its own scale, and `"static"` under the layer's
+            `input_scale`.
+        prepack: Whether to keep a second copy of the block scales in the layout that SM120 reads.
+        include, exclude: As for `quantize_model`.
+    """
+    check_option("quantize_x", quantize_x, (None, False, True, "static"))
+    targets = packed_targets(model, include, exclude)
+    for target in targets:
+        _check_static_scale(target.path or "The layer", target.kernel, quantize_x)
+    for target in targets:
+        apply_options(target, quantize_x, prepack)
+
+
+def apply_options(target: Target, quantize_x: QuantizeX | None, prepack: bool | None) -> None:
+    if quantize_x is not None:
+        target.kernel.quantize_x = quantize_x
+    if prepack is not None and not isinstance(target.layers[0], DenseExperts):  # No grouped kernel reads it.
+        target.kernel.set_prepacked(prepack)
+
+
+def packed_targets(model: Any, include: Patterns, exclude: Patterns) -> list[Target]:
+    """The NVFP4 kernels that the patterns select. Raises if there is none."""
+    targets = [
+        t for t in survey(model, include, exclude) if isinstance(t.kernel, PackedKernel) and not t.unselected
+    ]
+    if not targets:
+        raise ValueError("No NVFP4 layer is selected. Call quantize_model first.")
+    return targets
+
+
+def _check_static_scale(name: str, kernel: PackedKernel, quantize_x: QuantizeX | None) -> None:
+    bits = kernel.input_scale_bits.get_value()
+    if quantize_x == "static" and is_concrete(bits) and not holds(lambda b: b > 0, bits):
+        raise ValueError(
+            f'{name} has no input_scale for quantize_x="static". Calibrate it, or pass quantize_x=True.'
+        )
+
+
+def _fitted(name: str, values: Any, shape: tuple[int, ...]) -> jax.Array:
+    values = jnp.asarray(values, jnp.float32)
+    if values.shape != shape and (values.size != 1 or name != "input_scale"):
+        raise ValueError(f"{name} must have shape {shape}, got {values.shape}.")
+    if not holds(jnp.isfinite, values):
+        raise ValueError(f"{name} must be finite.")
+    return values if values.shape == shape else values.reshape(())
