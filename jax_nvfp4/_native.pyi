@@ -1,0 +1,16 @@
+"""The compiled module. ffi/module.cc and the files that register a `Binding` define it."""
+
+ARCHITECTURES: list[int]
+PTX_ARCHITECTURE: int
+CUDA_VERSION: int
+
+def driver_version() -> int: ...
+def handlers() -> dict[str, object]: ...
+
+# Only in builds with the SM120 path.
+SM120_EMULATED: bool
+SM120_SHARED_MEMORY: list[int]
+
+def sm120_swizzled_offset(row: int, block: int, blocks: int, /) -> int: ...
+def sm120_cutlass_offset(rows: int, k: int, row: int, block: int, /) -> int: ...
+def sm120_plan(m: int, n: int, result_bytes: int, sm_count: int, /) -> tuple[int, int]: ...
