@@ -1,0 +1,45 @@
+#include "kernels/quantize.h"
+
+#include "handlers/common.h"
+#include "kernels/codec.h"
+
+namespace nvfp4 {
+namespace {
+
+ffi::Error run(cudaStream_t stream, Buffer a, Buffer scale, Result codes, Result block_scales,
+               Result row_scales, bool transposed, bool mse) {
+  NVFP4_RETURN_IF_ERROR(check_rank("a", a, 3));
+  const auto shape = a.dimensions();
+  QuantizeProblem p{};
+  p.batch = shape[0];
+  p.n = shape[transposed ? 2 : 1];
+  p.k = shape[transposed ? 1 : 2];
+  NVFP4_RETURN_IF_ERROR(check_k(p.k));
+  NVFP4_RETURN_IF_ERROR(check_float_buffer("a", a, {shape[0], shape[1], shape[2]}, &p.a_type));
+  NVFP4_RETURN_IF_ERROR(check_buffer("scale", scale, ffi::F32, {p.batch, p.n}));
+  NVFP4_RETURN_IF_ERROR(check_buffer("codes", *codes, ffi::U8, {p.batch, p.n, p.k / 2}));
+  NVFP4_RETURN_IF_ERROR(
+      check_buffer("block_scales", *block_scales, ffi::U8, {p.batch, p.n, codec::block_count(p.k)}));
+  NVFP4_RETURN_IF_ERROR(check_buffer("the resulting scale", *row_scales, ffi::F32, {p.batch, p.n}));
+  p.a = a.untyped_data();
+  p.transposed = transposed;
+  p.mse = mse;
+  p.given_scales = static_cast<const float*>(scale.untyped_data());
+  p.codes = static_cast<uint8_t*>(codes->untyped_data());
+  p.block_scales = static_cast<uint8_t*>(block_scales->untyped_data());
+  p.row_scales = static_cast<float*>(row_scales->untyped_data());
+  return cuda_status("quantize", launch_quantize(p, stream));
+}
+
+NVFP4_HANDLER(quantize, run,
+              bind_stream()
+                  .Arg<Buffer>()
+                  .Arg<Buffer>()
+                  .Ret<Buffer>()
+                  .Ret<Buffer>()
+                  .Ret<Buffer>()
+                  .Attr<bool>("transposed")
+                  .Attr<bool>("mse"));
+
+}  // namespace
+}  // namespace nvfp4
