@@ -1,0 +1,78 @@
+"""The commands and their options."""
+
+import argparse
+from pathlib import Path
+
+from jax_nvfp4._reference import METHODS
+from jax_nvfp4._validation import FLOAT_DTYPES
+
+_MODEL = "a folder, or a Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct"
+_DTYPES = [dtype.name for dtype in FLOAT_DTYPES]
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def _gigabytes(text: str) -> int:
+    try:
+        return _count(str(round(float(text) * 10**9)))
+    except (ValueError, OverflowError, argparse.ArgumentTypeError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of gigabytes") from None
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="jax-nvfp4", description="Run, write and judge NVFP4 models in JAX.")
+    commands = top.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+
+    add = command("generate", "answer a prompt, after swapping a dense model's layers for NVFP4").add_argument
+    add("model", metavar="MODEL", help=_MODEL)
+    add("--prompt", required=True, metavar="TEXT")
+    add("--system", metavar="TEXT", help="a system message")
+    add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
+    add("--max-new-tokens", type=_count, default=256, metavar="N", help="default: %(default)s")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, always the likeliest token")
+    add("--top-k", type=_count, metavar="K", help="sample from the K likeliest tokens")
+    add(
+        "--top-p", type=float, default=1.0, metavar="P", help="sample from the likeliest tokens that sum to P"
+    )
+    add("--seed", type=int, default=0, metavar="N")
+    add("--dtype", choices=_DTYPES, help="of activations; default: the model's")
+    add("--method", choices=METHODS, default="mse", help="how to swap a dense model; default: %(default)s")
+    add("--no-swap", action="store_true", help="run a dense model as it is, for comparison")
+
+    add = command("quantize", "write a dense model as a ModelOpt-format NVFP4 folder").add_argument
+    add("model", metavar="MODEL", help=_MODEL)
+    add("out", metavar="OUT", type=Path, help="the folder to create")
+    add("--method", choices=METHODS, default="mse", help="default: %(default)s")
+    add("--calibration", type=Path, metavar="FILE", help="UTF-8 text like the model's use; turns on GPTQ")
+    add("--window", type=_count, default=512, metavar="TOKENS", help="of calibration; default: %(default)s")
+    add("--max-windows", type=_count, default=32, metavar="N", help="of calibration; default: %(default)s")
+    add("--exclude", action="append", metavar="PATTERN", help="layers to leave dense, such as 'layers.0'")
+    add("--head", action="store_true", help="quantize an untied lm_head too")
+    add(
+        "--max-shard-gb",
+        type=_gigabytes,
+        default="5",
+        metavar="GB",
+        dest="max_shard_bytes",
+        help="default: 5",
+    )
+    add("--overwrite", action="store_true", help="replace the checkpoint at OUT, and all else in that folder")
+
+    add = command("perplexity", "measure perplexity, and KL divergence from a reference model").add_argument
+    add("model", metavar="MODEL", help=_MODEL)
+    add("--text", type=Path, required=True, metavar="FILE", help="UTF-8 text")
+    add("--reference", metavar="MODEL", help="usually the unquantized model")
+    add("--window", type=_count, default=512, metavar="TOKENS", help="default: %(default)s")
+    add("--max-windows", type=_count, metavar="N", help="read only the first N windows")
+    add("--dtype", choices=_DTYPES, help="default: float32 on a CPU, elsewhere the model's")
+
+    add = command("info", "show versions, devices, and the kernels that they run").add_argument
+    add("--check", action="store_true", help="also run each kernel against the specification")
+    return top

@@ -1,0 +1,270 @@
+"""Fills any NNX model from a checkpoint, through a mapping of layer names."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jax_nvfp4._array import NVFP4Array
+from jax_nvfp4._layers.layout import Layout
+from jax_nvfp4._layers.patterns import Patterns, Selection
+from jax_nvfp4._progress import progress_bar
+from jax_nvfp4._quantize import dequantize
+from jax_nvfp4.checkpoint import CheckpointError
+from jax_nvfp4.checkpoint._folder import Location
+from jax_nvfp4.checkpoint._read import Checkpoint, to_device
+from jax_nvfp4.checkpoint._tensors import ATTENTION_SCALES, NVFP4Weight, Tensor, split_name
+from jax_nvfp4.models._slots import Slot, Source, slots_of
+from jax_nvfp4.nnx import PackedKernel, set_weight
+from jax_nvfp4.nnx._layers import install, kernel_of
+
+Names = Mapping[str, Source] | Callable[[str], Source]
+
+# Tensors that change nothing here. Rotary frequencies are computed from the config.
+_WITHOUT_EFFECT = (*ATTENTION_SCALES, "input_scale", "inv_freq")
+
+
+def fill(
+    model: nnx.Module,
+    path_or_repo: Location,
+    names: Names | None = None,
+    *,
+    ignore: Patterns = None,
+    progress: bool = True,
+) -> None:
+    """Gives a concrete or abstract model a checkpoint's weights, in place, keeping its dtypes and shardings.
+
+    Layers end up as they are stored, NVFP4 or dense, whether or not they were swapped before. Every name and
+    shape is checked before the first layer changes. LoRA adapters are left alone.
+
+    Args:
+        model: Any NNX model.
+        path_or_repo: A folder or a Hugging Face name.
+        names: From a layer's dotted path to its name in the checkpoint: a function, or a dict in which each
+            `*` of a key stands for the same text in the value. Other layers keep their paths. A tuple of
+            names is joined along the outputs, a list is stacked on a new first axis, and `None` leaves the
+            layer as it is.
+        ignore: Patterns, as for `quantize_model`, of the checkpoint's tensors that may stay unused.
+        progress: Whether to show a progress bar.
+
+    Raises:
+        CheckpointError: A tensor is missing, has the wrong shape, or would change the result and is unused.
+    """
+    rename = names if callable(names) else _wildcard_mapping(names or {})
+    fill_from(model, Checkpoint(path_or_repo), rename, ignore, progress)
+
+
+def fill_from(
+    model: nnx.Module,
+    checkpoint: Checkpoint,
+    rename: Callable[[str], Source],
+    ignore: Patterns,
+    progress: bool,
+) -> None:
+    loads = [_Load.plan(slot, checkpoint) for slot in slots_of(model, rename)]
+    used = {name for load in loads for name in load.names}
+    selection = Selection.of(None, ignore, list(checkpoint))
+    unused = [
+        name
+        for name in checkpoint
+        if name not in used
+        and split_name(name)[1] not in _WITHOUT_EFFECT
+        and not selection.reason_to_skip([name])
+    ]
+    if unused:
+        others = f" (nor for {len(unused) - 1} more, up to {unused[-1]!r})" if len(unused) > 1 else ""
+        raise checkpoint[unused[0]].stored.error(
+            f"would change the result, but the model has no place for it{others}"
+        )
+
+    with progress_bar("Loading", sum(load.nbytes for load in loads), "B", enabled=progress) as bar:
+        for load in loads:
+            load.run()
+            bar.update(load.nbytes)
+
+
+def _wildcard_mapping(names: Mapping[str, Source]) -> Callable[[str], Source]:
+    def expand(source: Source, parts: tuple[str, ...]) -> Any:
+        if isinstance(source, str):
+            remaining = iter(parts)
+            return re.sub(r"\*", lambda _: next(remaining, "*"), source)
+        return source and type(source)(expand(item, parts) for item in source)
+
+    def rename(path: str) -> Source:
+        if path in names:
+            return names[path]
+        for pattern, source in names.items():
+            if match := re.fullmatch(re.escape(pattern).replace(r"\*", "(.*)"), path):
+                return expand(source, match.groups())
+        return path
+
+    return rename
+
+
+@dataclasses.dataclass(frozen=True)
+class _Load:
+    """A slot whose tensors have been found and fit it."""
+
+    slot: Slot
+    checkpoint: Checkpoint
+
+    @classmethod
+    def plan(cls, slot: Slot, checkpoint: Checkpoint) -> "_Load":
+        for name in slot.names:
+            if name not in checkpoint:
+                raise CheckpointError(f"{checkpoint.folder} has no tensor {name!r}, which {slot.path} needs")
+        load = cls(slot, checkpoint)
+        for row in slot.rows:
+            load._check_shapes([checkpoint[name] for name in row])
+        return load
+
+    @property
+    def names(self) -> list[str]:
+        return self.slot.names + [name for name in self._beside(self.slot.names, "pre_quant_scale") if name]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.checkpoint[name].nbytes for name in self.slot.names)
+
+    def _beside(self, names: Iterable[str], suffix: str) -> list[str | None]:
+        """The name of a scale of each weight's input, where there is one."""
+        applies = self.slot.layout is not None and not isinstance(self.slot.layers[0], nnx.Embed)
+        wanted = (split_name(name)[0] + suffix for name in names)
+        return [name if applies and name in self.checkpoint else None for name in wanted]
+
+    def _check_shapes(self, parts: list[Tensor]) -> None:
+        slot, shapes = self.slot, [part.shape for part in parts]
+        joined = shapes[0]
+        if len(parts) > 1 and all(shape and shape[1:] == joined[1:] for shape in shapes):
+            joined = (sum(shape[0] for shape in shapes), *joined[1:])
+        elif len(parts) > 1:
+            joined = (-1,)
+        given = (*slot.stack, *joined)
+        # A bias or scale may have its one axis split, as in `LinearGeneral`.
+        is_split_vector = (
+            slot.layout is None and len(joined) == 1 and slot.shape[: len(slot.stack)] == slot.stack
+        )
+        if given != slot.shape and not (is_split_vector and math.prod(given) == math.prod(slot.shape)):
+            others = "".join(f" and {part.stored.name!r} {list(part.shape)}" for part in parts[1:])
+            stacked = f", stacked {slot.stack[0]} times" if slot.stack else ""
+            raise parts[0].stored.error(
+                f"is {list(shapes[0])}{others}{stacked}, but {slot.path} needs {list(slot.shape)}"
+            )
+        for part in parts:
+            if not isinstance(part, NVFP4Weight) and not jnp.issubdtype(part.stored.dtype, jnp.floating):
+                raise part.stored.error(
+                    f"is {part.stored.describe()}, but {slot.path} needs floating-point values"
+                )
+        for name in filter(None, self._beside((part.stored.name for part in parts), "pre_quant_scale")):
+            if self.checkpoint[name].shape != slot.shape[-1:]:
+                raise self.checkpoint[name].stored.error(f"must have shape {list(slot.shape[-1:])}")
+
+    def run(self) -> None:
+        slot = self.slot
+        if slot.layout is not None and all(
+            isinstance(self.checkpoint[name], NVFP4Weight) for name in slot.names
+        ):
+            self._install_packed()
+            return
+        value = self._gather(lambda row: _join([self._read_dense(name) for name in row]))
+        value = value.reshape(slot.shape) if slot.layout is None else slot.layout.unfold(value)
+        if isinstance(slot.holder, PackedKernel):
+            self._unswap(value)
+        else:
+            slot.holder.set_raw_value(to_device(value, _sharding_of(slot.holder.get_raw_value())))
+
+    def _gather(self, read_row: Callable[[tuple[str, ...]], Any]) -> Any:
+        """The one row of the slot, or all of them stacked, without holding each twice."""
+        first = read_row(self.slot.rows[0])
+        if not self.slot.stack:
+            return first
+        stack = jax.tree.map(lambda leaf: np.empty((*self.slot.stack, *leaf.shape), leaf.dtype), first)
+        for i, row in enumerate(self.slot.rows):
+            jax.tree.map(
+                lambda whole, leaf, i=i: whole.__setitem__(i, leaf), stack, read_row(row) if i else first
+            )
+        return stack
+
+    def _read_dense(self, name: str) -> np.ndarray:
+        [smoothing] = self._beside([name], "pre_quant_scale")
+        value = self.checkpoint[name].read(np.dtype(np.float32) if smoothing else self.slot.dtype)
+        if isinstance(value, NVFP4Array):
+            value = np.asarray(dequantize(value))
+        if smoothing:
+            value = value * self.checkpoint[smoothing].read(None)
+        return value.astype(self.slot.dtype, copy=False)
+
+    def _read_smoothing(self, row: tuple[str, ...]) -> np.ndarray:
+        ones = np.ones(self.slot.shape[-1], np.float32)
+        scales = [
+            ones * self.checkpoint[n].read(None) if n else ones for n in self._beside(row, "pre_quant_scale")
+        ]
+        if any((scale != scales[0]).any() for scale in scales):
+            raise self.checkpoint[row[0]].stored.error(
+                f"cannot be joined with {row[1:]}: their pre_quant_scale differs"
+            )
+        return scales[0]
+
+    def _read_input_scale(self, row: tuple[str, ...]) -> np.ndarray:
+        """The largest, under which none of the joined layers' inputs is clipped. 0 if one has none."""
+        scales = [np.max(self.checkpoint[n].read(None)) if n else 0 for n in self._beside(row, "input_scale")]
+        return np.asarray(max(scales) if min(scales) > 0 else 0, np.float32)
+
+    def _install_packed(self) -> None:
+        slot, layer = self.slot, self.slot.layers[0]
+        weight = self._gather(lambda row: _join([self.checkpoint[name].read(slot.dtype) for name in row]))
+        input_scale = self._gather(self._read_input_scale)
+        usable = ((input_scale >= np.finfo(np.float32).tiny) & np.isfinite(input_scale)).all()
+        smoothed = any(self._beside(slot.names, "pre_quant_scale"))
+        set_weight(
+            layer,
+            weight,
+            input_scale=input_scale if usable else None,
+            pre_quant_scale=self._gather(self._read_smoothing) if smoothed else None,
+        )
+        kernel = kernel_of(layer)
+        for variable in (kernel.codes, kernel.block_scales, kernel.scale_bits):
+            leaf = variable.get_raw_value()
+            variable.set_raw_value(
+                to_device(leaf, None) if isinstance(leaf, np.ndarray) else leaf.block_until_ready()
+            )
+        for sharer in slot.layers[1:]:
+            install(sharer, kernel)
+        slot.holder = kernel
+
+    def _unswap(self, value: np.ndarray) -> None:
+        old, layout = self.slot.holder, self.slot.layout
+        assert isinstance(layout, Layout)
+        if old.lora_a is not None:
+            raise ValueError(f"{self.slot.path} is dense in the checkpoint; exclude it when adding adapters.")
+        sharding = _sharding_of(old.codes.get_raw_value())
+        if isinstance(sharding, jax.sharding.NamedSharding):
+            *leading, n, k = (*sharding.spec, *[None] * (len(self.slot.shape) - len(sharding.spec)))
+            stack = value.ndim - len(layout.shape)
+            entries = dict(zip(layout.batch, leading[stack:], strict=True))
+            entries |= {**dict.fromkeys(layout.output[:1], n), layout.contracting[0]: k}
+            spec = jax.P(*leading[:stack], *map(entries.get, range(len(layout.shape))))
+            sharding = sharding.update(spec=spec)
+        self.slot.holder = nnx.Param(to_device(value, sharding))
+        for layer in self.slot.layers:
+            install(layer, self.slot.holder)
+
+
+def _join(parts: Sequence[Any]) -> Any:
+    return parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+
+
+def _sharding_of(array: Any) -> jax.sharding.Sharding | None:
+    """Where the array that replaces this one goes. `None` leaves it uncommitted, on the default device."""
+    sharding = getattr(array, "sharding", None)
+    if not isinstance(sharding, jax.sharding.NamedSharding):
+        return sharding if getattr(array, "committed", False) else None
+    if isinstance(sharding.mesh, jax.sharding.AbstractMesh):
+        return None if sharding.mesh.empty else sharding.update(mesh=jax.sharding.get_mesh())
+    return sharding
