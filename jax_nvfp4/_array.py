@@ -41,6 +41,8 @@ class NVFP4Array:
         dtype: What the array dequantizes to.
         swizzled_for: The matrix of block scales that `swizzled_scales` was made from, as (rows, columns).
             It tells a whole copy from a shard of one, which is not in general the shard's own swizzle.
+        uneven_k: K if it is no multiple of 16, filled in from the leaves. Such an array cannot be split along
+            K, and the shapes of a shard alone would not always show that it was.
     """
 
     codes: jax.Array
@@ -51,6 +53,7 @@ class NVFP4Array:
     axis: int = -1
     dtype: np.dtype = np.dtype(jnp.bfloat16)  # noqa: RUF009
     swizzled_for: tuple[int, int] | None = None
+    uneven_k: int | None = None
 
     __array_ufunc__ = None  # Makes NumPy leave `x @ w` to `__rmatmul__`.
 
@@ -58,6 +61,9 @@ class NVFP4Array:
         if self.axis not in (-1, -2):
             raise ValueError(f"An NVFP4Array's axis must be -1 or -2, got {self.axis!r}.")
         object.__setattr__(self, "dtype", float_dtype("An NVFP4Array's dtype", self.dtype))
+        if self.uneven_k is None and getattr(self.codes, "dtype", None) == np.uint8 and self.codes.shape:
+            k = 2 * self.codes.shape[-1]
+            object.__setattr__(self, "uneven_k", k if isinstance(k, int) and k % BLOCK_SIZE else None)
 
     @classmethod
     def from_packed(
@@ -176,11 +182,11 @@ class NVFP4Array:
         if self.swizzled_scales is not None:
             names.append("swizzled_scales")
         children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
-        return children, (self.axis, self.dtype, self.swizzled_for)
+        return children, (self.axis, self.dtype, self.swizzled_for, self.uneven_k)
 
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> NVFP4Array:
-        return cls(*leaves, axis=static[0], dtype=static[1], swizzled_for=static[2])
+        return cls(*leaves, axis=static[0], dtype=static[1], swizzled_for=static[2], uneven_k=static[3])
 
 
 def without_swizzle(w: NVFP4Array) -> NVFP4Array:
@@ -203,6 +209,11 @@ def check_array(name: str, w: Any) -> None:
             f"The leaves of {name} must be uint8 [..., N, K/2], uint8 [..., N, ceil(K/16)] and uint32 [..., N], "
             f"got {', '.join(f'{dtype} {list(dims)}' for dtype, dims in given)}. Was the tree cast, or split "
             "inside a block of 16?"
+        )
+    if w.uneven_k not in (None, 2 * shape[-1]):
+        raise ValueError(
+            f"{name} is a part, with K = {2 * shape[-1]}, of an array with K = {w.uneven_k}. That split cuts a "
+            "block of 16. Shard along N, or pad K."
         )
 
 

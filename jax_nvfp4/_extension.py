@@ -77,7 +77,7 @@ def _obstacle(capability: int) -> str | None:
         return f"The compiled module did not load ({load_error}). {_rebuild_for(capability)}"
     code = _code_for(capability)
     if code is None:
-        return f"jax-nvfp4 holds code only for compute capabilities {architectures()}. {_rebuild_for(capability)}"
+        return f"jax-nvfp4 has code only for capabilities {architectures()}. {_rebuild_for(capability)}"
     # Machine code runs on any driver of its major version, but PTX needs a driver as new as its compiler.
     needed = native.CUDA_VERSION // 1000 * 1000 if code // 10 == capability // 10 else native.CUDA_VERSION
     driver = native.driver_version()

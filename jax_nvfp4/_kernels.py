@@ -3,6 +3,8 @@
 Arrays are local to one device and not empty. A packed weight is passed as its three leaves.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,11 +35,15 @@ def quantize(
 
 
 def dequantize(
-    codes: jax.Array, block_scales: jax.Array, scale_bits: jax.Array, dtype: DTypeLike
+    codes: jax.Array, block_scales: jax.Array, scale_bits: jax.Array, dtype: DTypeLike, *, axis: int = -1
 ) -> jax.Array:
-    """The dense `[R, K]` of `codes` `[R, K/2]`."""
-    result = jax.ShapeDtypeStruct((codes.shape[0], 2 * codes.shape[1]), dtype)
-    return jax.ffi.ffi_call("nvfp4_dequantize", result)(codes, block_scales, scale_bits)
+    """`codes` `[..., N, K/2]` as the dense `[..., N, K]` (`axis=-1`) or `[..., K, N]` (`axis=-2`)."""
+    *stack, n, half_k = codes.shape
+    matrix = (n, 2 * half_k) if axis == -1 else (2 * half_k, n)
+    batch = math.prod(stack)
+    call = jax.ffi.ffi_call("nvfp4_dequantize", jax.ShapeDtypeStruct((batch, *matrix), dtype))
+    leaves = codes.reshape(batch, n, -1), block_scales.reshape(batch, n, -1), scale_bits.reshape(batch, n)
+    return call(*leaves, transposed=axis == -2).reshape(*stack, *matrix)
 
 
 def gemv(

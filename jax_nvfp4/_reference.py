@@ -53,9 +53,10 @@ def divide(a: jax.Array, b: Any) -> jax.Array:
     return _float(jnp.where((exponent < 1) | (a_bits < 0x800000), 0, bits))
 
 
-def largest_magnitude(a: jax.Array, axis: int | tuple[int, ...]) -> jax.Array:
+def largest_magnitude(a: jax.Array, axis: int | tuple[int, ...], mesh_axes: tuple[Any, ...] = ()) -> jax.Array:
     """The float32 `max(abs(a))`. Compared as integers, a NaN wins on every backend and in every collective."""
-    return _float(jnp.max(_bits(a.astype(jnp.float32)) & 0x7FFFFFFF, axis, initial=0))
+    largest = jnp.max(_bits(a.astype(jnp.float32)) & 0x7FFFFFFF, axis, initial=0)
+    return _float(lax.pmax(largest, mesh_axes) if mesh_axes else largest)
 
 
 def second_level_scale(largest: jax.Array, method: str) -> jax.Array:
@@ -100,10 +101,17 @@ def decode_values(codes: jax.Array) -> jax.Array:
     return _float(bits | ((code & 8) << 28))
 
 
+def _nibble_shifts(ndim: int) -> np.ndarray:
+    """Where a word's eight codes lie. Words, not bytes, are what XLA vectorizes well on a CPU."""
+    return np.arange(0, 32, 4, dtype=np.int32).reshape((1,) * (ndim - 1) + (8,))
+
+
 def pack(codes: jax.Array) -> jax.Array:
     """`[..., K]` codes to `[..., K/2]` bytes, the even one in the low nibble."""
-    pairs = codes.reshape(*codes.shape[:-1], codes.shape[-1] // 2, 2)
-    return pairs[..., 0] | (pairs[..., 1] << 4)
+    k = codes.shape[-1]
+    nibbles = _in_blocks(codes.astype(jnp.int32), (k + 7) // 8, 8)
+    words = (nibbles << _nibble_shifts(nibbles.ndim)).sum(-1, dtype=jnp.int32)
+    return _from_blocks(lax.bitcast_convert_type(words, jnp.uint8), k // 2)
 
 
 def _in_blocks(a: jax.Array, blocks: int, width: int) -> jax.Array:
@@ -120,17 +128,21 @@ def _nearest_magnitude(y: jax.Array) -> jax.Array:
     return jnp.where(y < 2, jnp.round(2 * y) / 2, jnp.where(y < 4, jnp.round(y), jnp.where(y > 5, 6, 4)))
 
 
-def _search_scales(blocks: jax.Array, scale: jax.Array, start: jax.Array, limit: float) -> jax.Array:
+def _search_scales(blocks: jax.Array, g: jax.Array, start: jax.Array, limit: float) -> jax.Array:
     """Each block's candidate with the least squared error, among those that round nothing past `limit`."""
     # In units of the second-level scale, squares neither overflow nor vanish.
-    magnitudes = jnp.moveaxis(jnp.abs(blocks) / scale[..., None], -1, 0)
+    magnitudes = divide(jnp.abs(jnp.moveaxis(blocks, -1, 0)), g[None])
     largest = magnitudes.max(0)
 
     def attempt(best: tuple[jax.Array, jax.Array], offset: jax.Array) -> tuple[Any, None]:
         byte = jnp.clip(start.astype(jnp.int32) + offset, 1, LARGEST_SCALE_BYTE).astype(jnp.uint8)
         s = decode_scales(byte)
-        error = sum(jnp.square(m - _nearest_magnitude(m * (1 / s)) * s) for m in magnitudes)
-        better = (error < best[1]) & (_nearest_magnitude(largest / s) * s <= limit / scale)
+        reciprocal = divide(jnp.ones_like(s), s)
+        # Cut to 12 significant bits, a difference has an exact square. No product then rounds, so the sum
+        # is the same with and without fused multiply-adds, and every backend picks the same byte.
+        differences = (m - _nearest_magnitude(m * reciprocal) * s for m in magnitudes)
+        error = sum(jnp.square(_float(_bits(difference) & -4096)) for difference in differences)
+        better = (error < best[1]) & (_nearest_magnitude(largest * reciprocal) * s * g <= limit)
         return (jnp.where(better, byte, best[0]), jnp.where(better, error, best[1])), None
 
     first = start, jnp.full_like(largest, jnp.inf)
@@ -161,7 +173,7 @@ def dequantize(
     steps = decode_scales(block_scales)
     if scale_bits is not None:
         steps *= _float(scale_bits)[..., None]
-    packed = _in_blocks(codes, block_scales.shape[-1], BLOCK_SIZE // 2)
-    nibbles = (packed[..., None] >> np.array([0, 4], np.uint8).reshape((1,) * packed.ndim + (2,))) & 15
-    values = decode_values(nibbles.reshape(*block_scales.shape, BLOCK_SIZE)) * steps[..., None]
-    return _from_blocks(values, 2 * codes.shape[-1]).astype(dtype)
+    words = lax.bitcast_convert_type(_in_blocks(codes, 2 * block_scales.shape[-1], 4), jnp.int32)
+    nibbles = (words[..., None] >> _nibble_shifts(words.ndim + 1)) & 15
+    values = decode_values(nibbles).reshape(*steps.shape, BLOCK_SIZE)
+    return _from_blocks(values * steps[..., None], 2 * codes.shape[-1]).astype(dtype)

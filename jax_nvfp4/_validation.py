@@ -21,6 +21,10 @@ def float_dtype(name: str, dtype: Any) -> np.dtype:
     return np.dtype(dtype)
 
 
+def result_dtype(x: Any, preferred: Any) -> np.dtype:
+    return np.dtype(x.dtype) if preferred is None else float_dtype("preferred_element_type", preferred)
+
+
 def as_array(name: str, value: Any) -> Any:
     """`value` as a JAX or NumPy array. It moves nothing to a device."""
     if isinstance(value, jax.Array):

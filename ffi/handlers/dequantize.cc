@@ -5,13 +5,17 @@
 namespace nvfp4 {
 namespace {
 
-ffi::Error run(cudaStream_t stream, Buffer codes, Buffer block_scales, Buffer scale_bits, Result a) {
-  NVFP4_RETURN_IF_ERROR(check_rank("codes", codes, 2));
+ffi::Error run(cudaStream_t stream, Buffer codes, Buffer block_scales, Buffer scale_bits, Result a,
+               bool transposed) {
+  NVFP4_RETURN_IF_ERROR(check_rank("codes", codes, 3));
   DequantizeProblem p{};
-  p.n = codes.dimensions()[0];
-  p.k = 2 * codes.dimensions()[1];
-  NVFP4_RETURN_IF_ERROR(check_weight(codes, block_scales, scale_bits, {p.n}, p.k));
-  NVFP4_RETURN_IF_ERROR(check_float_buffer("the result", *a, {p.n, p.k}, &p.a_type));
+  p.batch = codes.dimensions()[0];
+  p.n = codes.dimensions()[1];
+  p.k = 2 * codes.dimensions()[2];
+  p.transposed = transposed;
+  NVFP4_RETURN_IF_ERROR(check_weight(codes, block_scales, scale_bits, {p.batch, p.n}, p.k));
+  const int64_t height = transposed ? p.k : p.n, width = transposed ? p.n : p.k;
+  NVFP4_RETURN_IF_ERROR(check_float_buffer("the result", *a, {p.batch, height, width}, &p.a_type));
   p.codes = static_cast<const uint8_t*>(codes.untyped_data());
   p.block_scales = static_cast<const uint8_t*>(block_scales.untyped_data());
   p.row_scales = static_cast<const float*>(scale_bits.untyped_data());
@@ -19,7 +23,8 @@ ffi::Error run(cudaStream_t stream, Buffer codes, Buffer block_scales, Buffer sc
   return cuda_status("dequantize", launch_dequantize(p, stream));
 }
 
-NVFP4_HANDLER(dequantize, run, bind_stream().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>());
+NVFP4_HANDLER(dequantize, run,
+              bind_stream().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Attr<bool>("transposed"));
 
 }  // namespace
 }  // namespace nvfp4

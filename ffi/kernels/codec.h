@@ -26,7 +26,10 @@ namespace nvfp4::codec {
 constexpr int kBlockSize = 16;
 constexpr uint32_t kLargestScaleByte = 0x7E;  // 448
 
-NVFP4_INLINE int64_t block_count(int64_t k) { return (k + kBlockSize - 1) / kBlockSize; }
+template <typename Integer>
+NVFP4_INLINE Integer block_count(Integer k) {
+  return (k + kBlockSize - 1) / kBlockSize;
+}
 
 template <typename To, typename From>
 NVFP4_INLINE To bit_cast(From value) {

@@ -3,8 +3,11 @@
 // Four fifths of its traffic is stores, so work is cut to suit them. A chunk is 8 values: one word of codes
 // in, and 16 bytes of a 16-bit type out. Consecutive threads own consecutive chunks, running on from row to
 // row, and a thread loads all its kChunks chunks before it stores the first.
+//
+// A [k, n] result is cut as transposed_tile.cuh describes.
 #include "kernels/dequantize.h"
 #include "kernels/elements.cuh"
+#include "kernels/transposed_tile.cuh"
 
 namespace nvfp4 {
 namespace {
@@ -12,14 +15,16 @@ namespace {
 using namespace codec;
 using namespace elements;
 
-constexpr int kThreads = 256;
+using Tile = TransposedTile;
+
+constexpr int kThreads = Tile::kThreads;
 constexpr int kChunks = 4;
 constexpr int kChunkSize = 8;
 
 // kWhole says that K is a multiple of the chunk size, which also aligns every chunk.
 template <typename T, bool kWhole>
-__global__ void __launch_bounds__(kThreads) dequantize(const DequantizeProblem p, const Divider rows) {
-  const uint32_t k = p.k, blocks = (k + kBlockSize - 1) / kBlockSize;
+__global__ void __launch_bounds__(kThreads) dequantize_rows(const DequantizeProblem p, const Divider rows) {
+  const uint32_t k = p.k, blocks = block_count(k);
   uint32_t words[kChunks], scale_bytes[kChunks];
   float row_scales[kChunks];
   int64_t offsets[kChunks];
@@ -29,12 +34,10 @@ __global__ void __launch_bounds__(kThreads) dequantize(const DequantizeProblem p
     const uint64_t chunk = (uint64_t{blockIdx.x} * kChunks + c) * kThreads + threadIdx.x;
     const int64_t row = rows.quotient(chunk);
     const uint32_t column = (chunk - row * rows.divisor()) * kChunkSize;
-    counts[c] = row >= p.n ? 0 : kWhole ? kChunkSize : k - column;
+    counts[c] = row >= p.batch * p.n ? 0 : kWhole ? kChunkSize : k - column;
     offsets[c] = kWhole ? chunk * kChunkSize : row * k + column;
     if (counts[c] == 0) continue;
-    const uint8_t* codes = p.codes + (offsets[c] >> 1);
-    words[c] = kWhole ? __ldg(reinterpret_cast<const uint32_t*>(codes))
-                      : load_partial_codes<uint32_t>(codes, counts[c]);
+    words[c] = load_codes<uint32_t, kWhole>(p.codes + (offsets[c] >> 1), counts[c]);
     scale_bytes[c] = __ldg(p.block_scales + row * blocks + column / kBlockSize);
     row_scales[c] = __ldg(p.row_scales + row);
   }
@@ -49,23 +52,77 @@ __global__ void __launch_bounds__(kThreads) dequantize(const DequantizeProblem p
     if constexpr (kWhole) {
       store_aligned(target, values);
     } else {
-#pragma unroll
-      for (int i = 0; i < kChunkSize; ++i) {
-        if (i < counts[c]) target[i] = static_cast<T>(values[i]);
-      }
+      store_partial(target, counts[c], values);
     }
   }
+}
+
+// Here kWhole says that K is a multiple of the block size and that N is even.
+template <typename T, bool kWhole>
+__global__ void __launch_bounds__(kThreads)
+    dequantize_columns(const DequantizeProblem p, const Tile::Grid grid) {
+  __shared__ Tile::Shared<uint64_t> codes;
+  __shared__ Tile::Shared<float> steps;
+  const Tile tile(grid, p.n, p.k);
+  const uint32_t k = p.k;
+
+  uint64_t words[2] = {};
+  uint32_t scale_bytes[2] = {};
+  float row_scales[2] = {};
+#pragma unroll
+  for (int pass = 0; pass < 2; ++pass) {
+    if (const auto at = Tile::packed_place(pass); tile.holds(at)) {
+      const int64_t row = tile.first_row + at.column;
+      const int block = tile.first_block + at.block;
+      const uint8_t* source = p.codes + row * (k / 2) + block * (kBlockSize / 2);
+      words[pass] = load_codes<uint64_t, kWhole>(source, tile.available(at));
+      scale_bytes[pass] = __ldg(p.block_scales + row * block_count(k) + block);
+      row_scales[pass] = __ldg(p.row_scales + row);
+    }
+  }
+#pragma unroll
+  for (int pass = 0; pass < 2; ++pass) {
+    const auto at = Tile::packed_place(pass);
+    codes[at.column][at.block] = words[pass];
+    steps[at.column][at.block] = decode_scale(scale_bytes[pass]) * row_scales[pass];
+  }
+  __syncthreads();
+
+  const auto at = Tile::dense_place();
+  if (!tile.holds(at)) return;
+  T* target = static_cast<T*>(p.a) + tile.dense_offset(at, p.n);
+#pragma unroll
+  for (int i = 0; i < kBlockSize; ++i, target += p.n) {
+    float pair[2];
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      pair[j] =
+          decode_value(codes[at.column + j][at.block] >> i / 8 * 32, i % 8) * steps[at.column + j][at.block];
+    }
+    if constexpr (kWhole) {
+      store_aligned(target, pair);
+    } else {
+      store_partial(target, i < tile.available(at) ? tile.columns - at.column : 0, pair);
+    }
+  }
+}
+
+template <typename T>
+cudaError_t launch_for(const DequantizeProblem& p, cudaStream_t stream) {
+  if (!p.transposed) {
+    const int64_t chunks = ceil_div(p.k, kChunkSize);
+    return launch(p.k % kChunkSize ? dequantize_rows<T, false> : dequantize_rows<T, true>,
+                  ceil_div(p.batch * p.n * chunks, kThreads * kChunks), kThreads, stream, p, Divider(chunks));
+  }
+  const Tile::Grid grid(p.n, p.k);
+  return launch(p.k % kBlockSize || p.n % 2 ? dequantize_columns<T, false> : dequantize_columns<T, true>,
+                grid.size(p.batch), kThreads, stream, p, grid);
 }
 
 }  // namespace
 
 cudaError_t launch_dequantize(const DequantizeProblem& p, cudaStream_t stream) {
-  const int64_t chunks = ceil_div(p.k, kChunkSize), blocks = ceil_div(p.n * chunks, kThreads * kChunks);
-  return with_type(p.a_type, [&](auto type) {
-    using T = decltype(type);
-    return launch(p.k % kChunkSize ? dequantize<T, false> : dequantize<T, true>, blocks, kThreads, stream, p,
-                  Divider(chunks));
-  });
+  return with_type(p.a_type, [&](auto type) { return launch_for<decltype(type)>(p, stream); });
 }
 
 }  // namespace nvfp4

@@ -8,12 +8,13 @@ namespace nvfp4 {
 
 // Every array is dense, row-major and 16-byte aligned, and k is even.
 struct DequantizeProblem {
-  int64_t n, k;
-  const uint8_t* codes;         // [n, k / 2]
-  const uint8_t* block_scales;  // [n, ceil(k / 16)]
-  const float* row_scales;      // [n]
-  void* a;                      // [n, k]
+  int64_t batch, n, k;
+  const uint8_t* codes;         // [batch, n, k / 2]
+  const uint8_t* block_scales;  // [batch, n, ceil(k / 16)]
+  const float* row_scales;      // [batch, n]
+  void* a;                      // [batch, n, k], or [batch, k, n] if `transposed`
   DType a_type;
+  bool transposed;
 };
 
 cudaError_t launch_dequantize(const DequantizeProblem& problem, cudaStream_t stream);

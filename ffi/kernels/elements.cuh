@@ -69,6 +69,14 @@ __device__ __forceinline__ void load_partial(const T* source, int available, flo
   for (int i = 0; i < kCount; ++i) x[i] = i < available ? static_cast<float>(source[i]) : 0.0f;
 }
 
+template <typename T, int kCount>
+__device__ __forceinline__ void store_partial(T* target, int available, const float (&x)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (i < available) target[i] = static_cast<T>(x[i]);
+  }
+}
+
 // One element of a type that is known only at run time.
 __device__ __forceinline__ float load_element(const void* array, DType type, int64_t i) {
   if (type == DType::kBF16) return static_cast<const __nv_bfloat16*>(array)[i];
@@ -82,10 +90,11 @@ __device__ __forceinline__ void store_element(void* array, DType type, int64_t i
   if (type == DType::kF32) static_cast<float*>(array)[i] = value;
 }
 
-// Reads a word of packed codes from any address, of which `available` (an even number) exist. The rest are
-// code 0.
-template <typename Word>
-__device__ __forceinline__ Word load_partial_codes(const uint8_t* source, int available) {
+// Reads a word of packed codes. Unless it is kWhole and aligned, only `available` codes (an even number)
+// exist, and the rest are code 0.
+template <typename Word, bool kWhole>
+__device__ __forceinline__ Word load_codes(const uint8_t* source, int available) {
+  if (kWhole) return __ldg(reinterpret_cast<const Word*>(source));
   Word word = 0;
 #pragma unroll
   for (int i = 0; i < sizeof(Word); ++i) word |= 2 * i < available ? Word{source[i]} << 8 * i : 0;
@@ -100,7 +109,7 @@ class Divider {
  public:
   explicit Divider(uint32_t divisor) : divisor_(divisor), multiplier_(UINT64_MAX / divisor) {}
 
-  __device__ uint32_t divisor() const { return divisor_; }
+  __host__ __device__ uint32_t divisor() const { return divisor_; }
   __device__ int64_t quotient(uint64_t index) const { return __umul64hi(index + 1, multiplier_); }
 
  private:

@@ -52,8 +52,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) gemv(const MatmulProblem p,
     for (int c = 0; c < kColumns; ++c) {
       const int column = min(c, last_column);
       const uint8_t* source = codes + (column * (k / 2) + block * kHalfBlock);
-      words[c] = kWhole ? __ldg(reinterpret_cast<const uint64_t*>(source))
-                        : load_partial_codes<uint64_t>(source, available);
+      words[c] = load_codes<uint64_t, kWhole>(source, available);
       scales[c] = decode_scale(__ldg(block_scales + (column * blocks + block))) * kIntoScale;
     }
 #pragma unroll(kRows > 1 ? 1 : 2)  // Unrolled, taller tiles hoist their loads into too many registers.

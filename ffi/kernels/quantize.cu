@@ -1,13 +1,11 @@
 // The quantizer. A thread turns whole blocks of 16 values into bytes with codec.h, in registers.
 //
-//   input       a thread owns                 a thread block owns     a warp reads at once
-//   [n, k]      one block                     256 consecutive blocks  512 consecutive values
-//   [k, n]      one block of two columns      128 k x 64 columns      64 consecutive values, in 16 rows
-//
-// The output is [n, k] either way. A transposed tile passes through shared memory, after it has shrunk to a
-// quarter, so that each of its rows is written as 64 consecutive bytes.
+// Of an [n, k] input, consecutive threads own consecutive blocks, running on from row to row. A [k, n] input
+// is cut as transposed_tile.cuh describes. Plain absmax takes about 20 instructions a value, which an H200
+// issues in the time that its memory needs.
 #include "kernels/elements.cuh"
 #include "kernels/quantize.h"
+#include "kernels/transposed_tile.cuh"
 
 namespace nvfp4 {
 namespace {
@@ -15,9 +13,9 @@ namespace {
 using namespace codec;
 using namespace elements;
 
-constexpr int kThreads = 256;
-constexpr int kTileColumns = 64;
-constexpr int kTileBlocks = kThreads / 32;
+using Tile = TransposedTile;
+
+constexpr int kThreads = Tile::kThreads;
 
 // Thread blocks per SM. Only plain absmax is bound by memory, and so worth a cap on its registers.
 template <bool kMse, bool kWhole>
@@ -66,55 +64,41 @@ __global__ void __launch_bounds__(kThreads, kResident<kMse, kWhole>)
 
 template <typename T, bool kMse, bool kWhole>
 __global__ void __launch_bounds__(kThreads, kResident<kMse, kWhole>)
-    quantize_columns(const QuantizeProblem p, const Divider across, const Divider down) {
-  // The padding spreads a warp's columns over the banks.
-  __shared__ uint64_t codes[kTileColumns][kTileBlocks + 1];
-  __shared__ uint8_t scales[kTileColumns][kTileBlocks + 2];
+    quantize_columns(const QuantizeProblem p, const Tile::Grid grid) {
+  __shared__ Tile::Shared<uint64_t> codes;
+  __shared__ Tile::Shared<uint8_t> scales;
+  const Tile tile(grid, p.n, p.k);
 
-  // Neighbouring thread blocks read neighbouring memory.
-  const uint32_t strip = across.quotient(blockIdx.x), matrix = down.quotient(strip);
-  const int64_t first_column = int64_t{blockIdx.x - strip * across.divisor()} * kTileColumns;
-  const int first_block = (strip - matrix * down.divisor()) * kTileBlocks;
-  const int64_t first_row = matrix * p.n + first_column;
-  const int columns = min(p.n - first_column, int64_t{kTileColumns});
-  const int k = p.k;
-
-  const int column = threadIdx.x % 32 * 2, block = threadIdx.x / 32;
-  const int first_k = (first_block + block) * kBlockSize;
-  if (column < columns && first_k < k) {
-    const T* source =
-        static_cast<const T*>(p.a) + (int64_t{matrix} * k + first_k) * p.n + first_column + column;
+  if (const auto at = Tile::dense_place(); tile.holds(at)) {
+    const T* source = static_cast<const T*>(p.a) + tile.dense_offset(at, p.n);
     float pairs[kBlockSize][2];
-    if constexpr (kWhole) {
 #pragma unroll
-      for (int i = 0; i < kBlockSize; ++i, source += p.n) load_aligned(source, pairs[i]);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kBlockSize; ++i, source += p.n) {
-        load_partial(source, first_k + i < k ? columns - column : 0, pairs[i]);
+    for (int i = 0; i < kBlockSize; ++i, source += p.n) {
+      if constexpr (kWhole) {
+        load_aligned(source, pairs[i]);
+      } else {
+        load_partial(source, i < tile.available(at) ? tile.columns - at.column : 0, pairs[i]);
       }
     }
 #pragma unroll
     for (int j = 0; j < 2; ++j) {
-      if (!kWhole && column + j == columns) break;
+      if (!kWhole && at.column + j == tile.columns) break;
       float x[kBlockSize];
 #pragma unroll
       for (int i = 0; i < kBlockSize; ++i) x[i] = pairs[i][j];
-      const Block result = quantize_in_row<T, kMse>(p, first_row + column + j, x);
-      codes[column + j][block] = result.codes;
-      scales[column + j][block] = result.scale;
+      const Block result = quantize_in_row<T, kMse>(p, tile.first_row + at.column + j, x);
+      codes[at.column + j][at.block] = result.codes;
+      scales[at.column + j][at.block] = result.scale;
     }
   }
   __syncthreads();
 
-  const int b = threadIdx.x % kTileBlocks;
-  if ((first_block + b) * kBlockSize >= k) return;
 #pragma unroll
   for (int pass = 0; pass < 2; ++pass) {
-    const int c = pass * kTileColumns / 2 + threadIdx.x / kTileBlocks;
-    if (c < columns)
-      store<kWhole>(p, first_row + c, (k + kBlockSize - 1u) / kBlockSize, first_block + b, codes[c][b],
-                    scales[c][b]);
+    if (const auto at = Tile::packed_place(pass); tile.holds(at)) {
+      store<kWhole>(p, tile.first_row + at.column, block_count<uint32_t>(p.k), tile.first_block + at.block,
+                    codes[at.column][at.block], scales[at.column][at.block]);
+    }
   }
 }
 
@@ -126,9 +110,9 @@ cudaError_t launch_for(const QuantizeProblem& p, cudaStream_t stream) {
     return launch(whole ? quantize_rows<T, kMse, true> : quantize_rows<T, kMse, false>,
                   ceil_div(p.batch * p.n * blocks, kThreads), kThreads, stream, p, Divider(blocks));
   }
-  const int64_t across = ceil_div(p.n, kTileColumns), down = ceil_div(blocks, kTileBlocks);
+  const Tile::Grid grid(p.n, p.k);
   return launch(whole && p.n % 2 == 0 ? quantize_columns<T, kMse, true> : quantize_columns<T, kMse, false>,
-                p.batch * down * across, kThreads, stream, p, Divider(across), Divider(down));
+                grid.size(p.batch), kThreads, stream, p, grid);
 }
 
 }  // namespace

@@ -49,6 +49,11 @@ class Layout:
     def n(self) -> int:
         return math.prod(self.sizes(self.output))
 
+    @property
+    def folded(self) -> "Layout":
+        """The layout of the folded kernel."""
+        return Layout((self.n, self.k), contracting=(1,))
+
     def sizes(self, axes: Sequence[int]) -> tuple[int, ...]:
         return tuple(self.shape[i] for i in axes)
 

@@ -57,9 +57,16 @@ def fetch_weights(path_or_repo: Location, folder: Path) -> None:
 
 def _download(repo: str, files: list[str], revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        """Shows nothing for files that are already in the cache."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "delay": 2})
 
     try:
-        return Path(snapshot_download(repo, allow_patterns=files, revision=revision))
+        return Path(snapshot_download(repo, allow_patterns=files, revision=revision, tqdm_class=LateBar))
     except OSError as error:
         raise OSError(f"{repo} is not a folder here, and downloading it failed: {error}") from error
 

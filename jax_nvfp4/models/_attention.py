@@ -44,9 +44,13 @@ def attend(queries: jax.Array, keys_values: jax.Array, mask: jax.Array) -> jax.A
     if length == 1:
         mixed = _attend_one_token(queries[:, 0], keys, values, mask)
     else:
-        scores = jnp.einsum("bthgd,bhsd->bhgts", queries, keys, preferred_element_type=jnp.float32)
+        # Not einsum, which may put the keys' axis first. With it last, the softmax is one kernel.
+        axes = ((4,), (3,)), ((0, 1), (0, 1))
+        by_head = queries.transpose(0, 2, 3, 1, 4)
+        scores = jax.lax.dot_general(by_head, keys, axes, preferred_element_type=jnp.float32)
         weights = jax.nn.softmax(jnp.where(mask[:, None, None], scores * head_dim**-0.5, -jnp.inf))
-        mixed = jnp.einsum("bhgts,bhsd->bthgd", weights.astype(values.dtype), values)
+        axes = ((4,), (2,)), ((0, 1), (0, 1))
+        mixed = jax.lax.dot_general(weights.astype(values.dtype), values, axes).transpose(0, 3, 1, 2, 4)
     return mixed.reshape(batch, length, heads * head_dim).astype(queries.dtype)
 
 

@@ -4,6 +4,7 @@ from jax_nvfp4._layers.report import LayerReport, Report
 from jax_nvfp4.nnx._kernel import Packed, PackedKernel
 from jax_nvfp4.nnx._layers import DenseExperts, Experts, Linear, is_quantized
 from jax_nvfp4.nnx._swap import quantize_model
+from jax_nvfp4.nnx._training import add_lora, fake_quantize_model, merge_lora
 from jax_nvfp4.nnx._weights import configure, get_weight, set_weight
 
 __all__ = [
@@ -14,9 +15,12 @@ __all__ = [
     "Packed",
     "PackedKernel",
     "Report",
+    "add_lora",
     "configure",
+    "fake_quantize_model",
     "get_weight",
     "is_quantized",
+    "merge_lora",
     "quantize_model",
     "set_weight",
 ]

@@ -188,8 +188,7 @@ class PackedKernel(Kernel):
         if self.pre_quant_scale is not None:
             matrices *= self.pre_quant_scale[..., None, :]
         if self.lora_a is not None:
-            update = jnp.matmul(_value(self.lora_a), _value(self.lora_b), precision="highest")
-            matrices += self.lora_scale * update.swapaxes(-1, -2)
+            matrices += self.lora_scale * low_rank_update(_value(self.lora_a), _value(self.lora_b))
         return matrices
 
     def dense(self) -> jax.Array:
@@ -202,10 +201,15 @@ class PackedKernel(Kernel):
         weight = self.weight
         if weight.ndim != len(self.layout.batch) + 2:
             raise ValueError(
-                f"A layer was called with its NVFP4 kernel still stacked, as {self.shape}. Where the model maps "
-                "or scans over `nnx.Param`, it must do the same over `jax_nvfp4.nnx.Packed`."
+                f"A layer was called with its NVFP4 kernel still stacked, as {self.shape}. Where the model "
+                "maps or scans over `nnx.Param`, it must do the same over `jax_nvfp4.nnx.Packed`."
             )
         return weight
+
+
+def low_rank_update(a: jax.Array, b: jax.Array) -> jax.Array:
+    """What an adapter adds to the `[..., N, K]` matrices."""
+    return jnp.matmul(a, b, precision="highest", preferred_element_type=jnp.float32).swapaxes(-1, -2)
 
 
 def _value(variable: nnx.Variable | None) -> Any:
@@ -230,7 +234,7 @@ def _low_rank(x: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
 def _variable_maker(old: nnx.Variable | PackedKernel, layout: Layout) -> Callable[[str, Any], Packed]:
     """Makes `Packed` variables that are placed and annotated as `old` was."""
     if isinstance(old, PackedKernel):  # The codes have the folded kernel's axes.
-        old, layout = old.codes, Layout((layout.n, layout.k), contracting=(1,))
+        old, layout = old.codes, layout.folded
     value = old.get_value()
     placement = Placement.of(value, layout)
     # Hooks transform floats, and were applied when the kernel was read.
@@ -242,7 +246,7 @@ def _variable_maker(old: nnx.Variable | PackedKernel, layout: Layout) -> Callabl
 
     def make(leaf: str, array: Any) -> Packed:
         annotations = metadata | {"out_sharding": leaf_names(leaf, names)} if names else metadata
-        # Under a trace only the names know the sharding, so Flax applies them. It would refuse to without a mesh.
+        # Under a trace only the names know the sharding, so Flax applies them. Elsewhere it may lack a mesh.
         if isinstance(array, jax.core.Tracer) and old.eager_sharding:
             return Packed(placement.put(leaf, array), **annotations)
         variable = Packed(placement.put(leaf, array), eager_sharding=old.eager_sharding)

@@ -49,7 +49,7 @@ class DenseExperts(nnx.Module):
         self.kernel: Any = nnx.Param(kernel, **(kernel_metadata or {}))
 
     def __call__(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
-        """`x [M, in_features]` is sorted by expert, and `group_sizes [num_experts]` counts each one's rows."""
+        """`x [M, in_features]` is sorted by expert, and `group_sizes` counts each expert's rows."""
         x, kernel = dtypes.promote_dtype((x, self.kernel[...]), dtype=self.dtype)
         return lax.ragged_dot(x, kernel, group_sizes)
 

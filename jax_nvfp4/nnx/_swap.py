@@ -1,16 +1,20 @@
 """`quantize_model`."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
+from jax_nvfp4._calibration.calibrator import Outcome
 from jax_nvfp4._layers.conversion import convert, largest_magnitudes
 from jax_nvfp4._layers.patterns import Patterns
 from jax_nvfp4._layers.report import LayerReport, Report, tree_bytes
-from jax_nvfp4._reference import METHODS
+from jax_nvfp4._reference import METHODS, second_level_scale
 from jax_nvfp4._validation import check_option
+from jax_nvfp4.nnx._calibrate import calibrate
 from jax_nvfp4.nnx._kernel import PackedKernel, QuantizeX
 from jax_nvfp4.nnx._survey import Target, survey
 from jax_nvfp4.nnx._weights import apply_options
@@ -59,18 +63,47 @@ def quantize_model(
     largest = {t: largest_magnitudes(t.path, t.kernel.get_value(), t.layout) for t in chosen}
     _share(largest, share_scales, targets)
 
+    outcomes: dict[Target, Outcome] = {}
+    note = ""
+    if calibration is not None and chosen:
+        outcomes, note = calibrate(
+            model, largest, calibration, method=method, memory=calibration_memory, progress=progress
+        )
+    if quantize_x == "static":
+        for target in chosen:
+            if target not in outcomes and largest[target] is not None:
+                raise ValueError(
+                    f'quantize_x="static" needs calibration to reach {target.path}. Nothing was swapped.'
+                )
+
     # If memory runs out, it does so on the first layer: the largest, packed while all the others are dense.
     chosen.sort(key=lambda target: -lines[target].bytes_before)
-    for done, target in enumerate(chosen, 1):
-        weight, error = convert(target.kernel.get_value(), target.layout, method, largest[target])
-        target.install(PackedKernel.replacing(target.kernel, target.layout, weight))
+    finished = itertools.count(len(outcomes) + 1)
+    for target in chosen:
+        if target in outcomes:
+            facts = _install_calibrated(target, outcomes.pop(target), method)
+        else:
+            weight, error = convert(target.kernel.get_value(), target.layout, method, largest[target])
+            target.install(PackedKernel.replacing(target.kernel, target.layout, weight))
+            facts = {"method": method, "error": error, "note": note and "calibration never reached it"}
+            if progress:
+                progress(next(finished), len(chosen), target.path)
         apply_options(target, quantize_x, prepack)
-        lines[target] = dataclasses.replace(
-            lines[target], bytes_after=tree_bytes(target.kernel.weight), method=method, error=error
+        lines[target] = dataclasses.replace(lines[target], bytes_after=tree_bytes(_stored(target)), **facts)
+    return Report(tuple(lines.values()), note)
+
+
+def _install_calibrated(target: Target, outcome: Outcome, fallback: str) -> dict[str, Any]:
+    """Returns what the report says of the layer."""
+    input_scale = second_level_scale(jnp.asarray(outcome.largest_input, jnp.float32), "absmax")
+    target.install(PackedKernel.replacing(target.kernel, target.layout, outcome.weight, input_scale))
+    count, note = outcome.largest_input.size, ""
+    if outcome.fitted < count:
+        note = f"too little calibration data ({outcome.rows} rows for {target.layout.k} inputs)"
+        note += (
+            f", so {fallback} for {count - outcome.fitted} of its {count} matrices" if outcome.fitted else ""
         )
-        if progress:
-            progress(done, len(chosen), target.path)
-    return Report(tuple(lines.values()))
+    return {"method": "gptq" if outcome.fitted else fallback, "error": outcome.error, "note": note}
 
 
 def _stored(target: Target) -> Any:

@@ -1,0 +1,109 @@
+// How the tensor-core kernels cut a problem, and the shared memory that each cut needs.
+//
+// The planner and the kernels both read this file, so they cannot disagree. It needs no CUDA.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/problem.h"
+
+namespace nvfp4 {
+
+// K must be a multiple of this: four lanes, one scale block each. It also aligns every row of scales to 4 bytes.
+constexpr int kStepK = 64;
+
+// Weights travel in chunks of this many columns: one 128-byte line of codes and 16 bytes of scales a row.
+constexpr int kChunkK = 256;
+constexpr int kChunkCodeBytes = kChunkK / 2;
+constexpr int kChunkScaleBytes = kChunkK / 16;
+constexpr int kChunkRowBytes = kChunkCodeBytes + kChunkScaleBytes;
+
+constexpr int kMaxGroups = 1024;  // A block keeps two integers a group in shared memory.
+
+template <class T>
+constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+// `groups` is 0 for a dense product.
+constexpr int group_table_bytes(int groups) { return groups ? ceil_div(8 * (groups + 1), 16) * 16 : 0; }
+
+#ifndef MMA_STAGES
+#define MMA_STAGES 3
+#endif
+struct MmaTiling {
+  int tokens;      // Rows of x that share one reading of the weight: 2, 4, 8, 16 or 32.
+  int warps;       // In a block.
+  int k_warps;     // How many of them split K; a power of two. The rest split the pass's tiles.
+  int pass_tiles;  // Tiles of 16 weight rows between two reductions.
+  int split;       // Blocks in a cluster, which split K further: 1, 2 or 4. More than 1 needs SM90 and one pass.
+  int clusters;    // In the grid.
+  int prefetch;
+
+  static constexpr int kTileRows = 16;
+  static constexpr int kStages = MMA_STAGES;  // Chunks in each warp's ring.
+  static constexpr int kStageBytes = kTileRows * kChunkRowBytes;
+  static constexpr int kBarrierBytes = 16;
+
+  // A warp's slice of x fills its registers. float32 counts double, as it becomes two bfloat16 terms.
+  static constexpr int max_tokens(DType x_type) { return x_type == DType::kF32 ? 16 : 32; }
+  static constexpr int max_warps(int tokens, DType x_type) { return tokens == max_tokens(x_type) ? 8 : 16; }
+
+  constexpr int tile_sum_bytes() const { return kTileRows * tokens * 4; }
+  constexpr int ring_bytes() const { return warps * kStages * kStageBytes; }
+  constexpr int partial_bytes() const { return pass_tiles * k_warps * tile_sum_bytes(); }
+  constexpr int inbox_bytes() const { return split > 1 ? pass_tiles * tile_sum_bytes() + split * 128 : 0; }
+  constexpr int affine_bytes() const { return pass_tiles * kTileRows * 8; }
+  constexpr int shared_bytes(int groups) const {
+    return ring_bytes() + partial_bytes() + inbox_bytes() + affine_bytes() + kBarrierBytes +
+           group_table_bytes(groups);
+  }
+};
+
+struct WgmmaTiling {
+  int tokens;      // Rows of x in a tile.
+  int warpgroups;  // Consumers in a block. Each takes 64 weight rows.
+  int split;       // Blocks in a cluster that split one tile's K: 1 to 8.
+  int multicast;   // Blocks in a cluster that share one tile of x: 1, or 2 where split is 1.
+  int clusters;    // In the grid. With split > 1 there is one for each tile.
+
+  static constexpr int kSharedLimit = 232448;
+  static constexpr int kAlignment = 1024;  // Of a tile under TMA's 128-byte swizzle.
+  static constexpr int kMaxStages = 8;
+  static constexpr int kMaxSplit = 8;
+  static constexpr int kBarrierBytes = (2 * kMaxStages + 2) * 8;
+
+  constexpr int rows() const { return 64 * warpgroups; }
+
+  // Columns of x in a stage. Wide tiles take a chunk in several stages, so that the ring stays deep.
+  constexpr int stage_k() const { return tokens <= 48 ? 256 : tokens <= 96 ? 128 : 64; }
+  constexpr int stages_per_chunk() const { return kChunkK / stage_k(); }
+  constexpr int x_stage_bytes() const { return tokens * stage_k() * 2; }
+  constexpr int chunk_bytes() const { return rows() * kChunkRowBytes; }
+
+  // A chunk of weights arrives with its first stage of x and is free after its last.
+  constexpr int chunk_slots(int stages) const { return ceil_div(stages - 1, stages_per_chunk()) + 1; }
+  constexpr int ring_bytes(int stages) const {
+    return stages * x_stage_bytes() + chunk_slots(stages) * chunk_bytes();
+  }
+  constexpr int shared_bytes(int stages, int groups) const {
+    return ring_bytes(stages) + kBarrierBytes + group_table_bytes(groups);
+  }
+  // With split K the rings take the blocks' sums in the end: 16 rows from each block, for each warp that it owns.
+  constexpr int inbox_bytes() const { return ceil_div(4 * warpgroups, split) * split * 16 * tokens * 4; }
+
+  constexpr int stages(int groups) const {
+    int count = kMaxStages;
+    while (shared_bytes(count, groups) > kSharedLimit) --count;
+    return count;
+  }
+};
+
+// The (tokens, warpgroups) that are compiled. Registers bound their product.
+#ifndef NVFP4_WGMMA_TILES
+#define NVFP4_WGMMA_TILES(TILE)                                                                         \
+  TILE(16, 2) TILE(16, 3) TILE(16, 4) TILE(32, 2) TILE(32, 3) TILE(32, 4) TILE(64, 2) TILE(64, 3) TILE(64, 4) \
+  TILE(96, 2) TILE(96, 3) TILE(96, 4) TILE(128, 2) TILE(128, 3) TILE(128, 4) TILE(192, 2) TILE(192, 3) TILE(256, 2)
+#endif
+
+}  // namespace nvfp4

@@ -1,0 +1,97 @@
+// The warpgroup MMA: sums[64 x N] += a[64 x 16] * b[16 x N], with `a` in registers and `b` in shared memory.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace nvfp4 {
+
+// Describes rows of 128 bytes along K, as TMA's 128-byte swizzle leaves them: eight rows every 1,024 bytes.
+// Adding n / 16 moves it on by n bytes.
+__device__ __forceinline__ uint64_t swizzled_operand(uint32_t address) {
+  return (address & 0x3FFFF) / 16 | uint64_t{1} << 16 | uint64_t{1024 / 16} << 32 | uint64_t{1} << 62;
+}
+
+// Must come between writing registers and the MMAs that read them.
+__device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until at most kPending of this warp's latest commits are unfinished.
+template <int kPending>
+__device__ __forceinline__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving a use of the sums in among the MMAs, where ptxas would then serialize them.
+template <int kCount>
+__device__ __forceinline__ void fence_sums(float (&sums)[kCount]) {
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+// Inline PTX has to spell out each register.
+#define NVFP4_SUMS_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define NVFP4_SUMS_16 NVFP4_SUMS_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NVFP4_SUMS_24 NVFP4_SUMS_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define NVFP4_SUMS_32 NVFP4_SUMS_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define NVFP4_SUMS_40 NVFP4_SUMS_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define NVFP4_SUMS_48 NVFP4_SUMS_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define NVFP4_SUMS_56 NVFP4_SUMS_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define NVFP4_SUMS_64 NVFP4_SUMS_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define NVFP4_SUMS_72 NVFP4_SUMS_64 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define NVFP4_SUMS_80 NVFP4_SUMS_72 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define NVFP4_SUMS_88 NVFP4_SUMS_80 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define NVFP4_SUMS_96 NVFP4_SUMS_88 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define NVFP4_SUMS_104 NVFP4_SUMS_96 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define NVFP4_SUMS_112 NVFP4_SUMS_104 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define NVFP4_SUMS_120 NVFP4_SUMS_112 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define NVFP4_SUMS_128 NVFP4_SUMS_120 ", %120, %121, %122, %123, %124, %125, %126, %127"
+
+#define NVFP4_EIGHT(i) \
+  "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
+#define NVFP4_OPERANDS_8 NVFP4_EIGHT(0)
+#define NVFP4_OPERANDS_16 NVFP4_OPERANDS_8, NVFP4_EIGHT(8)
+#define NVFP4_OPERANDS_24 NVFP4_OPERANDS_16, NVFP4_EIGHT(16)
+#define NVFP4_OPERANDS_32 NVFP4_OPERANDS_24, NVFP4_EIGHT(24)
+#define NVFP4_OPERANDS_40 NVFP4_OPERANDS_32, NVFP4_EIGHT(32)
+#define NVFP4_OPERANDS_48 NVFP4_OPERANDS_40, NVFP4_EIGHT(40)
+#define NVFP4_OPERANDS_56 NVFP4_OPERANDS_48, NVFP4_EIGHT(48)
+#define NVFP4_OPERANDS_64 NVFP4_OPERANDS_56, NVFP4_EIGHT(56)
+#define NVFP4_OPERANDS_72 NVFP4_OPERANDS_64, NVFP4_EIGHT(64)
+#define NVFP4_OPERANDS_80 NVFP4_OPERANDS_72, NVFP4_EIGHT(72)
+#define NVFP4_OPERANDS_88 NVFP4_OPERANDS_80, NVFP4_EIGHT(80)
+#define NVFP4_OPERANDS_96 NVFP4_OPERANDS_88, NVFP4_EIGHT(88)
+#define NVFP4_OPERANDS_104 NVFP4_OPERANDS_96, NVFP4_EIGHT(96)
+#define NVFP4_OPERANDS_112 NVFP4_OPERANDS_104, NVFP4_EIGHT(104)
+#define NVFP4_OPERANDS_120 NVFP4_OPERANDS_112, NVFP4_EIGHT(112)
+#define NVFP4_OPERANDS_128 NVFP4_OPERANDS_120, NVFP4_EIGHT(120)
+
+#define NVFP4_WGMMA(TYPE, N, COUNT, INPUTS) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" NVFP4_SUMS_##COUNT "}, " INPUTS ", 1, 1, 1, 0;" \
+               : NVFP4_OPERANDS_##COUNT \
+               : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+
+#define NVFP4_DEFINE_WGMMA(N, COUNT, INPUTS) \
+  template <class T> \
+  __device__ __forceinline__ void wgmma(float (&sums)[COUNT], uint4 a, uint64_t b) { \
+    if constexpr (std::is_same_v<T, __half>) { \
+      NVFP4_WGMMA("f16", N, COUNT, INPUTS); \
+    } else { \
+      NVFP4_WGMMA("bf16", N, COUNT, INPUTS); \
+    } \
+  }
+
+NVFP4_DEFINE_WGMMA(16, 8, "{%8, %9, %10, %11}, %12")
+NVFP4_DEFINE_WGMMA(32, 16, "{%16, %17, %18, %19}, %20")
+NVFP4_DEFINE_WGMMA(48, 24, "{%24, %25, %26, %27}, %28")
+NVFP4_DEFINE_WGMMA(64, 32, "{%32, %33, %34, %35}, %36")
+NVFP4_DEFINE_WGMMA(80, 40, "{%40, %41, %42, %43}, %44")
+NVFP4_DEFINE_WGMMA(96, 48, "{%48, %49, %50, %51}, %52")
+NVFP4_DEFINE_WGMMA(128, 64, "{%64, %65, %66, %67}, %68")
+NVFP4_DEFINE_WGMMA(160, 80, "{%80, %81, %82, %83}, %84")
+NVFP4_DEFINE_WGMMA(192, 96, "{%96, %97, %98, %99}, %100")
+NVFP4_DEFINE_WGMMA(256, 128, "{%128, %129, %130, %131}, %132")
+
+}  // namespace nvfp4

@@ -1,0 +1,1 @@
+"""Quantizes layers to fit the inputs that they really get. Nothing here imports Flax."""
