@@ -38,7 +38,7 @@ function(nvfp4_add_kernels name)
 endfunction()
 
 # A source file's name says which GPUs it serves. Where the build has none of them, the file is left out.
-file(GLOB sources CONFIGURE_DEPENDS ffi/*.cc ffi/bindings/*.cc ffi/handlers/*.cc ffi/kernels/*.cu)
+file(GLOB sources CONFIGURE_DEPENDS ffi/*.cc ffi/bindings/*.cc ffi/handlers/*.cc ffi/plan/*.cc ffi/kernels/*.cu)
 
 function(nvfp4_add_family family sources gencode)
   if(NOT gencode)
@@ -48,7 +48,6 @@ function(nvfp4_add_family family sources gencode)
   list(FILTER kernels INCLUDE REGEX "\\.cu$")
   list(FILTER sources EXCLUDE REGEX "\\.cu$")
   target_sources(_native PRIVATE ${sources})
-  target_compile_definitions(_native PRIVATE NVFP4_WITH_${family})
   if(kernels)
     nvfp4_add_kernels(kernels_${family} GENCODE ${gencode} SOURCES ${kernels})
   endif()
@@ -75,4 +74,5 @@ if(120 IN_LIST NVFP4_ARCHS OR 121 IN_LIST NVFP4_ARCHS OR JAX_NVFP4_EMULATE_SM120
 endif()
 
 list(JOIN NVFP4_ARCHS "," archs)
-set_property(SOURCE ffi/module.cc PROPERTY COMPILE_DEFINITIONS "NVFP4_ARCHS=${archs}" NVFP4_PTX_ARCH=${NVFP4_PTX_ARCH})
+set_property(SOURCE ffi/module.cc PROPERTY COMPILE_DEFINITIONS "NVFP4_ARCHS=${archs}")
+target_compile_definitions(_native PRIVATE NVFP4_PTX_ARCH=${NVFP4_PTX_ARCH})

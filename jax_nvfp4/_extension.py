@@ -36,9 +36,7 @@ class Gpu:
     capability: int  # 90 for SM90
     sm_count: int
     shared_memory: int  # The most that one block can opt in to, in bytes.
-    kernels: frozenset[
-        str
-    ]  # Among "gemv", "dequantize", "mma" and "wgmma". "dequantize" stands for the codec.
+    kernels: frozenset[str]  # Among "gemv", "mma", "wgmma" and "dequantize", which stands for the codec.
     problem: str | None  # The cause and the cure, when kernels that would suit this GPU are missing.
 
 
@@ -118,6 +116,21 @@ def _describe(name: str, capability: int, sm_count: int, shared_memory: int) -> 
             stacklevel=2,
         )
     return Gpu(name, capability, sm_count, shared_memory, kernels, problem)
+
+
+def any_gpu() -> Gpu:
+    """The GPU of a program that may run anywhere, such as an exported one."""
+    if native is None:
+        return _describe("an unknown GPU", 75, 1, 0)
+    return Gpu("an unknown GPU", 75, 1, 0, frozenset({"gemv", "dequantize"}), None)
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` that let `jax.export` take this package's CUDA kernels.
+
+    The exported program then runs where the same version of jax-nvfp4 is imported.
+    """
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in (native.handlers() if native else ())]
 
 
 def describe(device: Any) -> Gpu | None:

@@ -1,4 +1,4 @@
-"""The codec and CUDA-core kernels as traceable functions, for use inside CUDA lowering rules.
+"""The CUDA kernels as traceable functions, for use inside CUDA lowering rules.
 
 Arrays are local to one device and not empty. A packed weight is passed as its three leaves.
 """
@@ -8,6 +8,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 
 from jax_nvfp4._array import block_count
@@ -58,8 +59,49 @@ def gemv(
     """`x @ w.T + bias` on CUDA cores, for `x` `[M, K]`. The default `row_tile` reads `w` the fewest times."""
     m = x.shape[0]
     if row_tile is None:
-        row_tile = next((tile for tile in GEMV_ROW_TILES if tile >= m), GEMV_ROW_TILES[-1])
+        row_tile = next((tile for tile in GEMV_ROW_TILES if isinstance(m, int) and tile >= m), GEMV_ROW_TILES[-1])
     call = jax.ffi.ffi_call("nvfp4_gemv", jax.ShapeDtypeStruct((m, codes.shape[0]), out_dtype))
     return call(
         x, codes, block_scales, scale_bits, *([] if bias is None else [bias]), row_tile=np.int32(row_tile)
     )
+
+
+def _operand(kernel: str, x: jax.Array) -> jax.Array:
+    """For wgmma, float32 `[M, K]` becomes bfloat16 `[M, 2, K]`: each row's high bits, and the remainder."""
+    if kernel != "wgmma" or x.dtype != jnp.float32:
+        return x
+    # Cutting, unlike rounding, cannot overflow, and XLA does not optimize it away.
+    high = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & -0x10000, jnp.float32)
+    return jnp.stack([high, x - high], 1).astype(jnp.bfloat16)
+
+
+def tensor_core_matmul(
+    kernel: str,
+    tiling: tuple[int, ...],
+    x: jax.Array,
+    codes: jax.Array,
+    block_scales: jax.Array,
+    scale_bits: jax.Array,
+    bias: jax.Array | None,
+    out_dtype: DTypeLike,
+) -> jax.Array:
+    """`x @ w.T + bias` on `kernel`, "mma" or "wgmma", with a tiling from the planner."""
+    call = jax.ffi.ffi_call(f"nvfp4_{kernel}", jax.ShapeDtypeStruct((x.shape[0], codes.shape[0]), out_dtype))
+    operands = _operand(kernel, x), codes, block_scales, scale_bits, *([] if bias is None else [bias])
+    return call(*operands, tiling=np.array(tiling, np.int32))
+
+
+def tensor_core_ragged_dot(
+    kernel: str,
+    tiling: tuple[int, ...],
+    x: jax.Array,
+    codes: jax.Array,
+    block_scales: jax.Array,
+    scale_bits: jax.Array,
+    group_sizes: jax.Array,
+    out_dtype: DTypeLike,
+) -> jax.Array:
+    """The same for a stack of weights and int32 `group_sizes`."""
+    result = jax.ShapeDtypeStruct((x.shape[0], codes.shape[1]), out_dtype)
+    operands = _operand(kernel, x), codes, block_scales, scale_bits, group_sizes
+    return jax.ffi.ffi_call(f"nvfp4_ragged_{kernel}", result)(*operands, tiling=np.array(tiling, np.int32))

@@ -1,26 +1,143 @@
 """Products with an NVFP4 weight."""
 
+import dataclasses
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
-from jax_nvfp4._array import NVFP4Array
-from jax_nvfp4._quantize import dequantize, fake_quantize
+from jax_nvfp4 import _dispatch, _linear, _sm120, _validation
+from jax_nvfp4._array import NVFP4Array, check_array
+from jax_nvfp4._matmul_operation import Matmul
+from jax_nvfp4._operation import Operands
+from jax_nvfp4._partition_spec import swizzled_spec
 
 
-@jax.jit(static_argnames=("quantize_x", "preferred_element_type", "implementation"))
 def matmul(
-    x, w, bias=None, *, quantize_x=False, input_scale=None, preferred_element_type=None, implementation=None
-):
-    dtype = preferred_element_type or x.dtype
-    x = dequantize(x, jnp.float32) if isinstance(x, NVFP4Array) else x.astype(jnp.float32)
-    if quantize_x:
-        x = fake_quantize(x[None], axis=-1, method="absmax", per_row=True, scale=input_scale)[0]
-    return (x @ dequantize(w, jnp.float32) + (0 if bias is None else bias)).astype(dtype)
+    x: ArrayLike | NVFP4Array,
+    w: NVFP4Array,
+    bias: ArrayLike | None = None,
+    *,
+    quantize_x: bool = False,
+    input_scale: ArrayLike | None = None,
+    preferred_element_type: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`x @ dequantize(w) + bias`, summed in float32. Gradients reach `x` and `bias`.
+
+    Args:
+        x: `[..., K]` in bfloat16, float16 or float32, or an `NVFP4Array` blocked along K.
+        w: `[K, N]`, blocked along K.
+        bias: `[N]`.
+        quantize_x: Whether to quantize `x` first, by absmax, on every device and at every size.
+        input_scale: The scalar to quantize `x` under. Without it, each row gets its own.
+        preferred_element_type: The result's dtype. By default it is that of `x`.
+        implementation: "xla", "gemv", "mma", "wgmma", "dequantize" or "sm120", to force one. See `explain`.
+
+    Returns:
+        `[..., N]`.
+    """
+    options = quantize_x, input_scale, preferred_element_type, implementation
+    operation, operands, product = prepare(x, w, bias, *options)
+    if implementation is not None:
+        _dispatch.check_forced(implementation, _dispatch.shape_obstacle(implementation, product))
+    return _linear.apply(operation, operands)
 
 
-def prepack(w):
-    return w
+def prepare(
+    x: Any, w: Any, bias: Any, quantize_x: bool, input_scale: Any, preferred: Any, implementation: str | None
+) -> tuple[Matmul, Operands, _dispatch.Product]:
+    """Checks the arguments of `matmul`, and describes the call."""
+    _validation.check_option("implementation", implementation, (None, *_dispatch.MATMULS))
+    check_weight(w, 2, "[K, N]", " To multiply by a stack, use jax.vmap, jax.lax.scan or ragged_dot.")
+    k, n = w.shape
+    packed = isinstance(x, NVFP4Array)
+    if packed:
+        check_array("x", x)
+        if x.axis != -1:
+            raise ValueError(f"A packed x must be blocked along its last axis, got {x!r}. Quantize it with axis=-1.")
+    else:
+        x = _validation.float_array("x", x)
+    if x.shape[-1:] != (k,):
+        raise ValueError(f"x must have shape [..., {k}] to meet a weight of shape {w.shape}, got {x.shape}.")
+    m = math.prod(x.shape[:-1])
+    _validation.check_dimensions(M=m, N=n, K=k)
+
+    operands = _linear.leaves(w) | (_linear.leaves(x, "x_") if packed else {"x": x})
+    if bias is not None:
+        operands["bias"] = _validation.float_array("bias", bias)
+        if operands["bias"].shape != (n,):
+            raise ValueError(f"bias must have shape ({n},), one for each column, got {operands['bias'].shape}.")
+    if input_scale is not None:
+        if packed or not quantize_x:
+            raise ValueError("input_scale is the scale to quantize x under. It needs a dense x and quantize_x=True.")
+        operands["input_scale"] = _scalar_scale(input_scale)
+
+    dtype, precision = _validation.result_dtype(x, preferred), _linear.default_precision()
+    operation = Matmul(dtype, implementation, precision, quantize_x=bool(quantize_x) and not packed)
+    swizzled = w.swizzled_scales
+    if (packed or quantize_x) and swizzled is not None and swizzled.shape == _sm120.swizzled_shape(*w.block_scales.shape):
+        if w.swizzled_for is not None and _sm120.swizzle_fits(w.swizzled_for, (n, w.block_scales.shape[1])):
+            operands["swizzled"] = swizzled
+            operation = dataclasses.replace(operation, swizzled_for=(n, w.block_scales.shape[1]))
+    return operation, operands, operation.product(m, n, k, None if packed else np.dtype(x.dtype))
 
 
-NVFP4Array.__rmatmul__ = lambda w, x: matmul(x, w)
-NVFP4Array.__matmul__ = lambda w, x: matmul(x.T, w.T).T
+def check_weight(w: Any, rank: int, shape: str, advice: str = "") -> None:
+    check_array("w", w)
+    if w.ndim != rank:
+        raise ValueError(f"w must have shape {shape}, got {w.shape}.{advice}")
+    if w.axis != -2:
+        raise ValueError(
+            f"w must be {shape} and blocked along K, but {w!r} is blocked along its last axis. Pass w.T if it is "
+            "[..., N, K], as checkpoints have it."
+        )
+
+
+def _scalar_scale(input_scale: Any) -> Any:
+    scale = _validation.as_array("input_scale", input_scale)
+    if scale.size != 1:
+        raise ValueError(f"input_scale must be a scalar, got shape {scale.shape}.")
+    _validation.check_given_scale("input_scale", scale)
+    return scale.reshape(()).astype(np.float32)
+
+
+def prepack(w: NVFP4Array) -> NVFP4Array:
+    """`w` with its block scales also in the layout that SM120 reads, so that no call derives it again.
+
+    It takes a ninth more memory, and serves only products with a 4-bit `x` on SM120.
+    """
+    check_array("w", w)
+    if w.ndim < 2:
+        raise ValueError(f"Only matrices can be prepacked, got {w!r}.")
+    *_, rows, blocks = w.block_scales.shape
+    return dataclasses.replace(w, swizzled_scales=_swizzle(w.block_scales), swizzled_for=(rows, blocks))
+
+
+@jax.jit
+def _swizzle(block_scales: jax.Array) -> jax.Array:
+    sharding = jax.typeof(block_scales).sharding
+    if not sharding.mesh.explicit_axes:
+        return _sm120.swizzle_scales(block_scales)
+    result = sharding.update(spec=swizzled_spec(block_scales.shape[-2], sharding.spec[:-1], sharding.mesh))
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jax.sharding.auto_axes(_sm120.swizzle_scales, axes=sharding.mesh.explicit_axes, out_sharding=result)(block_scales)
+
+
+def _weight_times(w: NVFP4Array, x: ArrayLike | NVFP4Array) -> jax.Array:
+    """`w @ x`, for `w` `[N, K]`. If `x` is packed, it is the weight."""
+    if isinstance(x, NVFP4Array):
+        return matmul(w, x)
+    if w.ndim != 2 or w.axis != -1:
+        raise ValueError(f"w @ x needs w of shape [N, K] and blocked along K, got {w!r}.")
+    x = _validation.float_array("x", x)
+    if x.ndim == 0 or x.shape[-min(x.ndim, 2)] != w.shape[1]:
+        raise ValueError(f"w @ x with K = {w.shape[1]} needs x of shape [K] or [..., K, M], got {x.shape}.")
+    return matmul(x, w.T) if x.ndim == 1 else jnp.swapaxes(matmul(jnp.swapaxes(x, -1, -2), w.T), -1, -2)
+
+
+NVFP4Array.__matmul__ = _weight_times  # type: ignore[method-assign, assignment]
+NVFP4Array.__rmatmul__ = lambda w, x: matmul(x, w)  # type: ignore[method-assign, assignment]

@@ -1,13 +1,12 @@
-"""What the primitives share: abstract evaluation, batching and lowering, all derived from named axes.
+"""An operation describes itself by named axes, as an einsum does. Its batching and sharding follow from those.
 
-An operation names the core axes of its operands, as an einsum does. Axes in front of those come from `vmap`
-or from an operand of higher rank. Every result has them all, and an operand has any subset.
+Axes in front of an operand's core axes come from `vmap` or from an operand of higher rank. Every result has
+them all, and an operand has any subset.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -17,10 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
-from jax.sharding import PartitionSpec
 
-from jax_nvfp4 import _dispatch
+from jax_nvfp4._extension import Gpu
 
 Shape = tuple[int, ...]
 Operands = dict[str, jax.Array]
@@ -31,16 +28,12 @@ Results = Sequence[jax.Array]
 class Operation:
     """One subclass is one primitive, and its fields are the static parameters."""
 
-    primitive: ClassVar[Primitive]
+    primitive: ClassVar[Primitive]  # `_primitives.define` sets it.
     # Operands whose leading axes fold into one axis of independent rows. `compute` gets them with that axis
     # in front, and puts it in front of its results. Leading axes of the other operands are looped over.
     rows: ClassVar[tuple[str, ...]] = ()
     # Those of `rows` that `compute` also takes without that axis, as one value for all rows.
     shared_rows: ClassVar[tuple[str, ...]] = ()
-
-    def __init_subclass__(cls, *, name: str | None = None) -> None:
-        if name is not None:
-            cls.primitive = _define_primitive(name)
 
     def axes(self) -> tuple[Mapping[str, str], tuple[str, ...]]:
         """The core axes, one letter each, of every possible operand (the weight first) and of the results."""
@@ -54,7 +47,7 @@ class Operation:
         """Into how many equal pieces, at most, each core axis can be split. One left out stays whole."""
         raise NotImplementedError
 
-    def compute(self, device: _dispatch.Device | None, operands: Operands) -> Results:
+    def compute(self, gpu: Gpu | None, operands: Operands) -> Results:
         """The results on one device. `None` is any device that is not CUDA."""
         raise NotImplementedError
 
@@ -71,10 +64,18 @@ class Call:
     names: tuple[str, ...]
     leading: tuple[tuple[str, ...], ...] = ()
 
-    def bind(self, operands: Operands) -> Results:
-        """Applies the primitive, which sees only whole arrays or the shards of one device."""
+    @classmethod
+    def of(cls, operation: Operation, operands: Operands) -> Call:
+        """The call whose leading axes are those of the operands' excess rank."""
+        axes = operation.axes()[0]
+        excess = {name: operand.ndim - len(axes[name]) for name, operand in operands.items()}
+        owners = tuple(name for name in operands if excess[name])
+        return cls(operation, tuple(operands), (owners,) * max(excess.values()))
+
+    def bind(self, operands: Operands, partitioning: Any = None) -> Results:
+        """Applies the primitive: to the arrays of one device, unless `partitioning` comes from `_sharding`."""
         call = dataclasses.replace(self, names=tuple(operands))
-        return self.operation.primitive.bind(*same_variance(operands).values(), call=call)
+        return self.operation.primitive.bind(*same_variance(operands).values(), call=call, partitioning=partitioning)
 
     def named(self, values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.names, values, strict=True))
@@ -123,10 +124,11 @@ def same_variance(operands: Operands) -> Operands:
     return {name: cast(array) for name, array in operands.items()}
 
 
-def _run(compute: Callable[..., Results], call: Call, *arrays: jax.Array) -> Results:
+def run(compute: Callable[..., Results], call: Call, *arrays: jax.Array) -> Results:
     """Reduces a call to the core computation: loops over some leading axes, and folds the rest into rows."""
     operation, operands = call.operation, call.named(arrays)
-    looped = [axis for axis, owners in enumerate(call.leading) if not set(owners) <= set(operation.rows)]
+    present = [set(owners) & set(call.names) for owners in call.leading]
+    looped = [axis for axis, owners in enumerate(present) if not owners <= set(operation.rows)]
     if looped:
         axis = looped[0]
         inner = dataclasses.replace(call, leading=call.leading[:axis] + call.leading[axis + 1 :])
@@ -135,7 +137,7 @@ def _run(compute: Callable[..., Results], call: Call, *arrays: jax.Array) -> Res
             for name in call.names
             if name in call.leading[axis]
         }
-        results = lax.map(lambda one: _run(compute, inner, *(operands | one).values()), mapped)
+        results = lax.map(lambda one: run(compute, inner, *(operands | one).values()), mapped)
         return [jnp.moveaxis(result, 0, axis) for result in results]
     if not operation.rows:
         return compute(operands)
@@ -147,40 +149,3 @@ def _run(compute: Callable[..., Results], call: Call, *arrays: jax.Array) -> Res
             full = jnp.broadcast_to(call.aligned(name, operands[name]), (*leading, *core[name]))
             operands[name] = full.reshape(math.prod(leading), *core[name])
     return [result.reshape((*leading, *result.shape[1:])) for result in compute(operands)]
-
-
-def _abstract_eval(*avals: Any, call: Call) -> list[Any]:
-    # Updating an operand's type keeps its mesh and the manual axes that it varies over.
-    whole = avals[0].sharding.update(spec=PartitionSpec())
-    types = call.result_types([aval.shape for aval in avals])
-    return [avals[0].update(shape=shape, dtype=dtype, weak_type=False, sharding=whole) for shape, dtype in types]
-
-
-def _batch(arrays: Sequence[jax.Array], axes: Sequence[int | None], *, call: Call) -> tuple[Results, list[int]]:
-    fronted = [a if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in zip(arrays, axes, strict=True)]
-    results = call.batched([axis is not None for axis in axes]).bind(call.named(fronted))
-    return results, [0] * len(results)
-
-
-def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call, cuda: bool) -> Any:
-    compute = functools.partial(call.operation.compute, _dispatch.device_for(ctx) if cuda else None)
-    # From here on the arrays are plain ones, whatever mesh they are shards of.
-    plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
-    return mlir.lower_fun(functools.partial(_run, compute, call))(ctx.replace(avals_in=plain), *values)
-
-
-def _define_primitive(name: str) -> Primitive:
-    primitive = Primitive(name)
-    primitive.multiple_results = True
-    compiled = jax.jit(primitive.bind, static_argnames="call")
-
-    def evaluate(*arrays: jax.Array, call: Call) -> Results:
-        with jax.disable_jit(False):
-            return compiled(*arrays, call=call)
-
-    primitive.def_impl(evaluate)
-    primitive.def_abstract_eval(_abstract_eval)
-    batching.primitive_batchers[primitive] = _batch
-    mlir.register_lowering(primitive, functools.partial(_lower, cuda=False))
-    mlir.register_lowering(primitive, functools.partial(_lower, cuda=True), platform="cuda")
-    return primitive

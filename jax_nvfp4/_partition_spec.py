@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from jax.sharding import NamedSharding, PartitionSpec
@@ -45,13 +46,14 @@ def partition_spec(w: NVFP4Array, spec: PartitionSpec | NamedSharding) -> Any:
 
     swizzled = None
     if w.swizzled_scales is not None:
-        # Its tiles hold 128 rows each, so it follows the others only where that leaves every tile whole.
-        rows = entries[-1]
-        if isinstance(spec, NamedSharding):
-            parts = math.prod(spec.mesh.shape[axis] for axis in mesh_axes(rows))
-            rows = None if w.codes.shape[-2] % (128 * parts) else rows
-        swizzled = leaf(*entries[:-1], rows, None)
+        swizzled = leaf(*swizzled_spec(w.codes.shape[-2], entries, getattr(spec, "mesh", None)))
     matrix = leaf(*entries, along_k)
     return dataclasses.replace(
         w, codes=matrix, block_scales=matrix, scale_bits=leaf(*entries), swizzled_scales=swizzled
     )
+
+
+def swizzled_spec(rows: int, entries: Sequence[Any], mesh: Any) -> PartitionSpec:
+    """That of prepacked scales, given the entries for `[..., N]`. They are split only into whole tiles of 128 rows."""
+    parts = math.prod(mesh.shape[axis] for axis in mesh_axes(entries[-1])) if mesh else 1
+    return PartitionSpec(*entries[:-1], None if rows % (128 * parts) else entries[-1], None)

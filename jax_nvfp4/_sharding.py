@@ -1,8 +1,168 @@
-"""Keeps a primitive local under every kind of mesh."""
+"""Keeps a primitive local under every kind of mesh. Left to itself, XLA would gather its operands.
 
+One rule decides who computes what. Explicit axes apply it while tracing, with `shard_map`. Auto axes are known
+only to XLA's partitioner, which asks for it through `custom_partitioning`. Manual axes need nothing.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_nvfp4._operation import Call, Operands, Results, Shape
+
+Label = str | int  # A core axis's letter, or a leading axis's number.
 
 
 def mesh_axes(entry: Any) -> tuple[Any, ...]:
     """The mesh axes in one entry of a `PartitionSpec`."""
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Axes:
+    """The labels of a call's operands and results, and into how many pieces each can be split at most."""
+
+    operands: list[list[Label]]
+    results: list[list[Label]]
+    pieces: dict[Any, int]
+
+    @classmethod
+    def of(cls, call: Call, shapes: Sequence[Shape]) -> "_Axes":
+        inputs, outputs = call.operation.axes()
+        leading = call.leading_shape(shapes)
+        return cls(
+            [[*call.leading_of(name), *inputs[name]] for name in call.names],
+            [[*range(len(leading)), *letters] for letters in outputs],
+            {**dict(enumerate(leading)), **call.operation.pieces(call.core_shapes(shapes))},
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    """Where operands and results lie, and what one device computes."""
+
+    operands: tuple[PartitionSpec, ...]
+    results: tuple[PartitionSpec, ...]
+    compute: Callable[..., tuple[jax.Array, ...]]
+
+
+def _split(call: Call, shapes: Sequence[Shape], specs: Sequence[PartitionSpec], mesh: Any) -> _Split:
+    """Rows stay where they are, and the weight stays on all other mesh axes, as long as no block is cut.
+
+    So a mesh axis that splits both, as in FSDP, gathers the packed weight.
+    """
+    axes = _Axes.of(call, shapes)
+    weight = next(name for name in call.operation.axes()[0] if name in call.names)
+    claims = [
+        (isinstance(label, str), name not in call.operation.rows, label, entry)
+        for name, labels, spec in zip(call.names, axes.operands, specs, strict=True)
+        for label, entry in zip(labels, spec, strict=False)
+        if name == weight or isinstance(label, int)
+    ]
+    given: dict[Label, tuple[Any, ...]] = {}
+    for *_, label, entry in sorted(claims, key=lambda claim: claim[:2]):
+        free = tuple(axis for axis in mesh_axes(entry) if not any(axis in taken for taken in given.values()))
+        if free and axes.pieces.get(label, 1) % math.prod(mesh.shape[axis] for axis in free) == 0:
+            given.setdefault(label, free)
+
+    summed = [taken for label, taken in given.items() if any(label not in labels for labels in axes.results)]
+    reduced = tuple(axis for taken in summed for axis in taken)
+
+    def compute(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+        operands = call.named(arrays)
+        return tuple(call.operation.reduce(call, operands, reduced) if reduced else call.bind(operands))
+
+    def spec_of(labels: list[Label]) -> PartitionSpec:
+        return PartitionSpec(*map(given.get, labels))
+
+    return _Split(tuple(map(spec_of, axes.operands)), tuple(map(spec_of, axes.results)), compute)
+
+
+def _shardy_rule(call: Call, shapes: Sequence[Shape]) -> tuple[str, dict[str, Any]]:
+    """The call in Shardy's notation. An axis of K, K/2 or K/16 is its pieces times what each one holds."""
+    axes, result_shapes = _Axes.of(call, shapes), [shape for shape, _ in call.result_types(shapes)]
+    sizes: dict[str, Any] = {}
+    whole: set[str] = set()
+
+    def describe(index: int, labels: list[Label], shape: Shape) -> str:
+        words = []
+        for label, size in zip(labels, shape, strict=True):
+            pieces, factor = axes.pieces.get(label, 1), f"f{label}"
+            if pieces == 1:
+                words.append(f"{factor}_only{index}")
+            elif size == pieces:
+                words.append(factor)
+                whole.add(factor)
+            else:
+                words.append(f"({factor} {factor}_by{size // pieces})")
+                sizes.update({factor: pieces, f"{factor}_by{size // pieces}": size // pieces})
+        return " ".join(words)
+
+    arrays = zip(axes.operands + axes.results, [*shapes, *result_shapes], strict=True)
+    words = [describe(index, labels, shape) for index, (labels, shape) in enumerate(arrays)]
+    kept = {label for labels in axes.results for label in labels}
+    summed = tuple(f"f{label}" for label, pieces in axes.pieces.items() if pieces > 1 and label not in kept)
+    rule = f"{', '.join(words[: len(shapes)])} -> {', '.join(words[len(shapes) :])}"
+    return rule, {**{name: sizes[name] for name in sizes.keys() - whole}, "reduction_factors": summed}
+
+
+def partitioned(call: Call, shapes: Sequence[Shape]) -> Callable[..., Results]:
+    """The call for a program on several devices, in a form that XLA's partitioner can split."""
+
+    def partition(mesh: Any, operands: Any, results: Any) -> tuple[Any, ...]:
+        if mesh.empty:  # The program's shardings name no axes, so there is nothing to split along.
+            whole = NamedSharding(jax.sharding.Mesh(np.array(sorted(operands[0].sharding.device_set, key=lambda d: d.id)), "all"), PartitionSpec())
+            return whole.mesh, local, (whole,) * len(results), (whole,) * len(operands)
+        split = _split(call, shapes, [operand.sharding.spec for operand in operands], mesh)
+        on_mesh = functools.partial(NamedSharding, mesh)
+        return mesh, split.compute, tuple(map(on_mesh, split.results)), tuple(map(on_mesh, split.operands))
+
+    def local(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(call.bind(call.named(arrays)))
+
+    function = custom_partitioning(local)
+    function.def_partition(partition, sharding_rule=lambda *_: _shardy_rule(call, shapes))
+    return function
+
+
+@functools.cache
+def _partitioning() -> Any:
+    """The parameter of a primitive that may have to be `partitioned`.
+
+    That is decided at lowering, so that a program on one device holds no trace of it and can be exported and
+    cached. But JAX gives the devices to lowering only if the program holds a `custom_partitioning` somewhere,
+    parameters included. So this is a program with one.
+    """
+    identity = custom_partitioning(lambda x: x)
+    identity.def_partition(None, sharding_rule="->")
+    return jax.make_jaxpr(identity)(np.float32(0))
+
+
+def apply(call: Call, operands: Operands) -> Results:
+    """Applies an operation's primitive to arrays that may be sharded in any way."""
+    arrays, shardings = list(operands.values()), [jax.typeof(array).sharding for array in operands.values()]
+    context = jax.sharding.get_abstract_mesh()
+    mesh = next((sharding.mesh for sharding in shardings if not sharding.mesh.empty), context)
+    if not mesh.explicit_axes:
+        local = mesh.manual_axes or context.manual_axes or any(0 in array.shape for array in arrays)
+        return call.bind(operands, None if local else _partitioning())
+
+    split = _split(call, [array.shape for array in arrays], [sharding.spec for sharding in shardings], mesh)
+    with jax.sharding.use_abstract_mesh(mesh):
+        arrays = jax.sharding.reshard(arrays, list(split.operands))
+        if mesh.auto_axes and not mesh.manual_axes:  # Only the partitioner sees all axes.
+
+            def on_auto_axes(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+                return tuple(apply(call, call.named(arrays)))
+
+            return jax.sharding.auto_axes(on_auto_axes, axes=mesh.explicit_axes, out_sharding=split.results)(*arrays)
+        # Naming the axes when all are Explicit fails under vmap. The empty set means all of them.
+        names = frozenset(mesh.explicit_axes if mesh.auto_axes or mesh.manual_axes else ())
+        return jax.shard_map(split.compute, in_specs=split.operands, out_specs=split.results, axis_names=names)(*arrays)

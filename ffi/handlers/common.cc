@@ -36,15 +36,25 @@ ffi::Error check_exactly(const char* name, const Buffer& buffer, ffi::DataType t
   return ffi::Error::Success();
 }
 
+ffi::Error parse_x(const Buffer& x, Float32 float32, MatmulProblem* p) {
+  const bool terms = float32 == Float32::kAsTerms && x.dimensions().size() == 3;
+  NVFP4_RETURN_IF_ERROR(check_rank("x", x, terms ? 3 : 2));
+  p->m = x.dimensions().front();
+  p->k = x.dimensions().back();
+  if (terms) {
+    p->x_type = DType::kF32;
+    return check_buffer("x", x, ffi::BF16, {p->m, 2, p->k});
+  }
+  if (float32 == Float32::kAsTerms && x.element_type() == ffi::F32) return refuse("x", x, "BF16 or F16");
+  return check_float_buffer("x", x, {p->m, p->k}, &p->x_type);
+}
+
 // What dense and grouped products have in common. `rows` is as for check_weight, and ends in n.
 ffi::Error parse_product(const Buffer& x, const Buffer& codes, const Buffer& block_scales,
-                         const Buffer& scale_bits, Shape rows, const Buffer& y, MatmulProblem* problem) {
-  NVFP4_RETURN_IF_ERROR(check_rank("x", x, 2));
+                         const Buffer& scale_bits, Shape rows, const Buffer& y, MatmulProblem* problem, Float32 float32) {
   MatmulProblem& p = *problem = {};
-  p.m = x.dimensions()[0];
   p.n = *std::rbegin(rows);
-  p.k = x.dimensions()[1];
-  NVFP4_RETURN_IF_ERROR(check_float_buffer("x", x, {p.m, p.k}, &p.x_type));
+  NVFP4_RETURN_IF_ERROR(parse_x(x, float32, problem));
   NVFP4_RETURN_IF_ERROR(check_weight(codes, block_scales, scale_bits, rows, p.k));
   NVFP4_RETURN_IF_ERROR(check_float_buffer("the result", y, {p.m, p.n}, &p.y_type));
   p.x = x.untyped_data();
@@ -102,10 +112,10 @@ ffi::Error check_weight(const Buffer& codes, const Buffer& block_scales, const B
 
 ffi::Error parse_matmul(const Buffer& x, const Buffer& codes, const Buffer& block_scales,
                         const Buffer& scale_bits, ffi::RemainingArgs bias, const Buffer& y,
-                        MatmulProblem* problem) {
+                        MatmulProblem* problem, Float32 float32) {
   NVFP4_RETURN_IF_ERROR(check_rank("codes", codes, 2));
   const int64_t n = codes.dimensions()[0];
-  NVFP4_RETURN_IF_ERROR(parse_product(x, codes, block_scales, scale_bits, {n}, y, problem));
+  NVFP4_RETURN_IF_ERROR(parse_product(x, codes, block_scales, scale_bits, {n}, y, problem, float32));
   if (bias.empty()) return ffi::Error::Success();
   const auto buffer = bias.get<Buffer>(0);
   if (bias.size() > 1 || buffer.has_error()) {
@@ -117,11 +127,11 @@ ffi::Error parse_matmul(const Buffer& x, const Buffer& codes, const Buffer& bloc
 
 ffi::Error parse_ragged_dot(const Buffer& x, const Buffer& codes, const Buffer& block_scales,
                             const Buffer& scale_bits, const Buffer& group_sizes, const Buffer& y,
-                            MatmulProblem* problem) {
+                            MatmulProblem* problem, Float32 float32) {
   NVFP4_RETURN_IF_ERROR(check_rank("codes", codes, 3));
   const int64_t groups = codes.dimensions()[0], n = codes.dimensions()[1];
   if (groups > INT32_MAX) return refuse("codes", codes, "a stack of fewer than 2^31 matrices");
-  NVFP4_RETURN_IF_ERROR(parse_product(x, codes, block_scales, scale_bits, {groups, n}, y, problem));
+  NVFP4_RETURN_IF_ERROR(parse_product(x, codes, block_scales, scale_bits, {groups, n}, y, problem, float32));
   problem->group_sizes = static_cast<const int32_t*>(group_sizes.untyped_data());
   problem->groups = static_cast<int>(groups);
   return check_buffer("group_sizes", group_sizes, ffi::S32, {groups});

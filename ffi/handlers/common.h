@@ -58,15 +58,18 @@ ffi::Error check_float_buffer(const char* name, const Buffer& buffer, Shape shap
 ffi::Error check_weight(const Buffer& codes, const Buffer& block_scales, const Buffer& scale_bits, Shape rows,
                         int64_t k);
 
+// How a kernel takes float32 x: as it is, or as bfloat16 [m, 2, k].
+enum class Float32 { kWhole, kAsTerms };
+
 // Checks y[m, n] = x[m, k] * w[n, k]^T + bias, where `bias` holds one buffer [n] or none, and describes it.
 ffi::Error parse_matmul(const Buffer& x, const Buffer& codes, const Buffer& block_scales,
                         const Buffer& scale_bits, ffi::RemainingArgs bias, const Buffer& y,
-                        MatmulProblem* problem);
+                        MatmulProblem* problem, Float32 float32 = Float32::kWhole);
 
 // The same for w[groups, n, k] and group_sizes int32[groups].
 ffi::Error parse_ragged_dot(const Buffer& x, const Buffer& codes, const Buffer& block_scales,
                             const Buffer& scale_bits, const Buffer& group_sizes, const Buffer& y,
-                            MatmulProblem* problem);
+                            MatmulProblem* problem, Float32 float32 = Float32::kWhole);
 
 // Success, or an error that names the kernel and what CUDA said.
 ffi::Error cuda_status(const char* kernel, cudaError_t status);

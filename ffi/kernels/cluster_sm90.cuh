@@ -14,18 +14,11 @@
 
 namespace nvfp4 {
 
-__device__ __forceinline__ uint32_t cluster_index() {
-  uint32_t index = 0;
-  NVFP4_SM90_ASM("mov.u32 %0, %%clusterid.x;" : "=r"(index));
-  return index;
-}
-
-__device__ __forceinline__ uint32_t cluster_rank() {
-#if __CUDA_ARCH__ >= 900
-  return __clusterRelativeBlockRank();
-#else
-  return 0;
-#endif
+// True in one lane of the warp.
+__device__ __forceinline__ bool elected() {
+  uint32_t result = 0;
+  NVFP4_SM90_ASM("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(result));
+  return result;
 }
 
 // The cluster's own barrier. It orders no memory, as that costs a fence across the whole GPU: data travels
@@ -79,9 +72,9 @@ __device__ __forceinline__ void barrier_wait(uint32_t barrier, uint32_t parity) 
 }
 
 // Writes to a block of the cluster and counts the bytes on that block's barrier. Both come from in_block.
-__device__ __forceinline__ void send(uint32_t to, float value, uint32_t barrier) {
-  NVFP4_SM90_ASM("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(to),
-                 "f"(value), "r"(barrier)
+__device__ __forceinline__ void send(uint32_t to, float2 v, uint32_t barrier) {
+  NVFP4_SM90_ASM("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(to),
+                 "f"(v.x), "f"(v.y), "r"(barrier)
                  : "memory");
 }
 

@@ -7,8 +7,12 @@
 #include <cstdint>
 
 #include "kernels/problem.h"
+#include "kernels/ptx_sm80.cuh"
 
 namespace nvfp4 {
+
+__device__ __forceinline__ float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
+__device__ __forceinline__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
 // What one weight row, which is one column of y, does to its sum.
 struct alignas(8) Affine {
@@ -44,7 +48,6 @@ class AffineLoad {
 
 // Brings what an AffineLoad will read into L2, where there are no registers to hold it meanwhile.
 __device__ __forceinline__ void prefetch_affine(const MatmulProblem& problem, int group, int column) {
-  auto prefetch = [](const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); };
   if (column >= problem.n) return;
   prefetch(problem.row_scales + group * problem.n + column);
   if (problem.bias) prefetch(static_cast<const char*>(problem.bias) + int64_t{column} * size_of(problem.bias_type));
@@ -61,11 +64,18 @@ __device__ __forceinline__ uint32_t round_pair(DType type, float low, float high
   return pair;
 }
 
-__device__ __forceinline__ void store_result(const MatmulProblem& problem, int64_t index, float value) {
+// Stores the first `count` of two values, `stride` elements apart.
+__device__ __forceinline__ void store_results(const MatmulProblem& problem, uint64_t index, uint32_t stride, int count,
+                                              float first, float second) {
   if (problem.y_type == DType::kF32) {
-    static_cast<float*>(problem.y)[index] = value;
+    float* const y = static_cast<float*>(problem.y) + index;
+    if (count > 0) y[0] = first;
+    if (count > 1) y[stride] = second;
   } else {
-    static_cast<uint16_t*>(problem.y)[index] = round_pair(problem.y_type, value, 0.f);
+    uint16_t* const y = static_cast<uint16_t*>(problem.y) + index;
+    const uint32_t pair = round_pair(problem.y_type, first, second);
+    if (count > 0) y[0] = pair;
+    if (count > 1) y[stride] = pair >> 16;
   }
 }
 

@@ -3,13 +3,13 @@
 
 #include <cuda_runtime.h>
 
-#ifndef STAMP
-#define STAMP(i) (void)0
-#endif
 namespace nvfp4 {
 
 struct Grid {
-  int clusters, cluster_blocks, threads, shared_bytes;
+  dim3 blocks;
+  int cluster_blocks;  // Along x.
+  dim3 threads;
+  int shared_bytes;
 };
 
 template <class... Arguments>
@@ -25,7 +25,7 @@ cudaError_t launch_clusters(void (*kernel)(Arguments...), Grid grid, cudaStream_
   cluster.id = cudaLaunchAttributeClusterDimension;
   cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
   cudaLaunchConfig_t config = {};
-  config.gridDim = grid.clusters * grid.cluster_blocks;
+  config.gridDim = grid.blocks;
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = stream;

@@ -1,4 +1,4 @@
-// The PTX that the mma kernel needs: shared memory by address, asynchronous copies and the warp's MMA.
+// PTX from SM80 on: shared memory by address, loads and asynchronous copies, and the warp's MMA.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -11,6 +11,10 @@ namespace nvfp4 {
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ __forceinline__ uint32_t thread_index() {
+  return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
 }
 
 // The same value in every lane, in a way that the compiler can see: it then lives in a uniform register.
@@ -26,6 +30,19 @@ __device__ __forceinline__ T pinned(T value) {
 template <class T>
 __device__ __forceinline__ T& shared_at(uint32_t address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+__device__ __forceinline__ void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Reads 16 bytes that nothing will read again, and has L2 fetch their whole line. Keeps `to` unless `inside`.
+__device__ __forceinline__ void load_once(uint4& to, const void* from, bool inside) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w)
+               : "l"(from), "r"(uint32_t{inside}));
+}
+
+__device__ __forceinline__ void load_two_bytes(uint32_t& to, const void* from, bool inside) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u16 %0, [%1];}" : "+r"(to) : "l"(from), "r"(uint32_t{inside}));
 }
 
 // Copies 16 or 4 bytes to shared memory, or writes zeros there and reads nothing if `inside` is false.

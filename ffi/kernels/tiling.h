@@ -9,9 +9,6 @@
 
 namespace nvfp4 {
 
-// K must be a multiple of this: four lanes, one scale block each. It also aligns every row of scales to 4 bytes.
-constexpr int kStepK = 64;
-
 // Weights travel in chunks of this many columns: one 128-byte line of codes and 16 bytes of scales a row.
 constexpr int kChunkK = 256;
 constexpr int kChunkCodeBytes = kChunkK / 2;
@@ -28,55 +25,60 @@ constexpr T ceil_div(T a, T b) {
 // `groups` is 0 for a dense product.
 constexpr int group_table_bytes(int groups) { return groups ? ceil_div(8 * (groups + 1), 16) * 16 : 0; }
 
-#ifndef MMA_STAGES
-#define MMA_STAGES 3
-#endif
+// A tensor core sees float32 x as two bfloat16 terms: its high bits and the remainder.
+constexpr int terms_of(DType x_type) { return x_type == DType::kF32 ? 2 : 1; }
+
 struct MmaTiling {
   int tokens;      // Rows of x that share one reading of the weight: 2, 4, 8, 16 or 32.
   int warps;       // In a block.
   int k_warps;     // How many of them split K; a power of two. The rest split the pass's tiles.
   int pass_tiles;  // Tiles of 16 weight rows between two reductions.
-  int split;       // Blocks in a cluster, which split K further: 1, 2 or 4. More than 1 needs SM90 and one pass.
-  int clusters;    // In the grid.
-  int prefetch;
+  int split;       // Blocks in a cluster, which split K further: 1, or 2 on SM90 with one pass and no groups.
+  int clusters;    // That share out the weight's rows. A dense product has this many for each tile of tokens.
 
+  static constexpr int kStepK = 32;  // K is a multiple of this: what a lane loads at once.
   static constexpr int kTileRows = 16;
-  static constexpr int kStages = MMA_STAGES;  // Chunks in each warp's ring.
-  static constexpr int kStageBytes = kTileRows * kChunkRowBytes;
+  static constexpr int kCellBytes = 128;  // A tile's sums for two tokens.
   static constexpr int kBarrierBytes = 16;
 
-  // A warp's slice of x fills its registers. float32 counts double, as it becomes two bfloat16 terms.
-  static constexpr int max_tokens(DType x_type) { return x_type == DType::kF32 ? 16 : 32; }
-  static constexpr int max_warps(int tokens, DType x_type) { return tokens == max_tokens(x_type) ? 8 : 16; }
+  // A warp's chunk of x takes 32 registers for each term of 8 tokens. Past 32, an SM has room for 8 such warps.
+  static constexpr int max_tokens(DType x_type) { return 32 / terms_of(x_type); }
+  static constexpr int resident_warps(int tokens, DType x_type) { return tokens <= 8 && x_type != DType::kF32 ? 16 : 8; }
 
-  constexpr int tile_sum_bytes() const { return kTileRows * tokens * 4; }
-  constexpr int ring_bytes() const { return warps * kStages * kStageBytes; }
+  constexpr int tile_sum_bytes() const { return tokens / 2 * kCellBytes; }
+  constexpr int buffer_bytes(DType x_type) const { return warps * tokens * kChunkK * size_of(x_type); }
   constexpr int partial_bytes() const { return pass_tiles * k_warps * tile_sum_bytes(); }
-  constexpr int inbox_bytes() const { return split > 1 ? pass_tiles * tile_sum_bytes() + split * 128 : 0; }
+  constexpr int inbox_bytes() const { return split > 1 ? pass_tiles * tile_sum_bytes() + kCellBytes : 0; }
   constexpr int affine_bytes() const { return pass_tiles * kTileRows * 8; }
-  constexpr int shared_bytes(int groups) const {
-    return ring_bytes() + partial_bytes() + inbox_bytes() + affine_bytes() + kBarrierBytes +
+  constexpr int shared_bytes(DType x_type, int groups) const {
+    return buffer_bytes(x_type) + partial_bytes() + inbox_bytes() + affine_bytes() + kBarrierBytes +
            group_table_bytes(groups);
   }
 };
 
 struct WgmmaTiling {
-  int tokens;      // Rows of x in a tile.
+  int tokens;      // Rows of x in a tile. A float32 row counts twice.
   int warpgroups;  // Consumers in a block. Each takes 64 weight rows.
   int split;       // Blocks in a cluster that split one tile's K: 1 to 8.
   int multicast;   // Blocks in a cluster that share one tile of x: 1, or 2 where split is 1.
   int clusters;    // In the grid. With split > 1 there is one for each tile.
 
+  static constexpr int kStepK = 64;  // K is a multiple of this: one swizzled line of x.
   static constexpr int kSharedLimit = 232448;
   static constexpr int kAlignment = 1024;  // Of a tile under TMA's 128-byte swizzle.
   static constexpr int kMaxStages = 8;
   static constexpr int kMaxSplit = 8;
-  static constexpr int kBarrierBytes = (2 * kMaxStages + 2) * 8;
+  static constexpr int kStageBarrierBytes = 32;
+  static constexpr int kBarrierBytes = kMaxStages * kStageBarrierBytes;
 
   constexpr int rows() const { return 64 * warpgroups; }
 
+  // Narrow tiles are bound by unpacking, which is cheaper once x is reordered. Wide ones are bound by shared
+  // memory, which reordering would load further.
+  constexpr bool reorders_x() const { return tokens <= 64; }
+
   // Columns of x in a stage. Wide tiles take a chunk in several stages, so that the ring stays deep.
-  constexpr int stage_k() const { return tokens <= 48 ? 256 : tokens <= 96 ? 128 : 64; }
+  constexpr int stage_k() const { return tokens <= 48 ? 256 : tokens <= 128 ? 128 : 64; }
   constexpr int stages_per_chunk() const { return kChunkK / stage_k(); }
   constexpr int x_stage_bytes() const { return tokens * stage_k() * 2; }
   constexpr int chunk_bytes() const { return rows() * kChunkRowBytes; }
@@ -87,23 +89,31 @@ struct WgmmaTiling {
     return stages * x_stage_bytes() + chunk_slots(stages) * chunk_bytes();
   }
   constexpr int shared_bytes(int stages, int groups) const {
-    return ring_bytes(stages) + kBarrierBytes + group_table_bytes(groups);
+    return kAlignment + ring_bytes(stages) + group_table_bytes(groups);  // The barriers come first.
   }
-  // With split K the rings take the blocks' sums in the end: 16 rows from each block, for each warp that it owns.
-  constexpr int inbox_bytes() const { return ceil_div(4 * warpgroups, split) * split * 16 * tokens * 4; }
-
   constexpr int stages(int groups) const {
     int count = kMaxStages;
     while (shared_bytes(count, groups) > kSharedLimit) --count;
     return count;
   }
+
+  // With split K the rings take the blocks' sums in the end: 16 rows from each block, for each warp that it owns.
+  constexpr int inbox_bytes() const { return ceil_div(4 * warpgroups, split) * split * 16 * tokens * 4; }
 };
 
 // The (tokens, warpgroups) that are compiled. Registers bound their product.
-#ifndef NVFP4_WGMMA_TILES
-#define NVFP4_WGMMA_TILES(TILE)                                                                         \
-  TILE(16, 2) TILE(16, 3) TILE(16, 4) TILE(32, 2) TILE(32, 3) TILE(32, 4) TILE(64, 2) TILE(64, 3) TILE(64, 4) \
-  TILE(96, 2) TILE(96, 3) TILE(96, 4) TILE(128, 2) TILE(128, 3) TILE(128, 4) TILE(192, 2) TILE(192, 3) TILE(256, 2)
-#endif
+// clang-format off
+#define NVFP4_WGMMA_TILES(TILE)            \
+  TILE(16, 2)  TILE(16, 3)  TILE(16, 4)    \
+  TILE(32, 2)  TILE(32, 3)  TILE(32, 4)    \
+  TILE(48, 2)  TILE(48, 3)  TILE(48, 4)    \
+  TILE(64, 2)  TILE(64, 3)  TILE(64, 4)    \
+  TILE(80, 2)  TILE(80, 3)  TILE(80, 4)    \
+  TILE(96, 2)  TILE(96, 3)  TILE(96, 4)    \
+  TILE(128, 2) TILE(128, 3) TILE(128, 4)   \
+  TILE(160, 2) TILE(160, 3)                \
+  TILE(192, 2) TILE(192, 3)                \
+  TILE(256, 2)
+// clang-format on
 
 }  // namespace nvfp4

@@ -6,9 +6,6 @@
 
 #include <cstdint>
 
-#ifndef PROMOTION
-#define PROMOTION CU_TENSOR_MAP_L2_PROMOTION_L2_128B
-#endif
 namespace nvfp4 {
 
 // A dense [matrices, rows, row_bytes] array that is read in boxes of [1, box_rows, box_bytes].
@@ -33,7 +30,7 @@ inline cudaError_t make_tensor_map(const Boxes& boxes, CUtensorMap* map) {
       encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(boxes.base), extents, strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE,
              boxes.box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-             PROMOTION, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
@@ -63,13 +60,6 @@ __device__ __forceinline__ void load_box_for_pair(uint32_t to, const CUtensorMap
 // Makes the barrier's current phase also wait for this thread's earlier copy_async calls.
 __device__ __forceinline__ void barrier_await_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
-// True in one lane of the warp.
-__device__ __forceinline__ bool elected() {
-  uint32_t result;
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(result));
-  return result;
 }
 
 }  // namespace nvfp4

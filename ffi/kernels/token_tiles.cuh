@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernels/problem.h"
+#include "kernels/ptx_sm80.cuh"
 #include "kernels/tiling.h"
 
 namespace nvfp4 {
@@ -12,7 +13,7 @@ namespace nvfp4 {
 struct TokenTile {
   int group;
   int first;  // Row of x.
-  int count;
+  int count;  // 0 for the tiles of sizes that run past the end of x.
 };
 
 // Every block sums the group sizes for itself, so they stay on the device and need no launch of their own.
@@ -20,69 +21,72 @@ struct TokenTile {
 class TokenTiles {
  public:
   // The whole grid calls this. With groups, it also zeroes the rows of y that belong to none.
-  __device__ TokenTiles(const MatmulProblem& problem, bool grouped, int tile, int* table)
-      : rows_before_(table), tiles_before_(table + problem.groups + 1), groups_(grouped ? problem.groups : 0), m_(problem.m), tile_(tile) {
+  __device__ TokenTiles(const MatmulProblem& problem, bool grouped, int tile, uint2* table)
+      : before_(table), groups_(grouped ? problem.groups : 0), m_(problem.m), tile_(tile) {
     if (!grouped) return;
-    for (int g = threadIdx.x; g < groups_; g += blockDim.x) rows_before_[g + 1] = max(problem.group_sizes[g], 0);
-    __syncthreads();
-    if (threadIdx.x < 32) accumulate(problem.m);
+    accumulate(problem.group_sizes);
     __syncthreads();
 
     const int64_t row_halves = problem.n * size_of(problem.y_type) / 2;
-    const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-    for (int64_t i = rows_before_[groups_] * row_halves + thread; i < problem.m * row_halves;
-         i += int64_t{gridDim.x} * blockDim.x) {
+    const int64_t block = blockIdx.y * gridDim.x + blockIdx.x, thread = block * threads() + thread_index();
+#pragma unroll 1
+    for (int64_t i = before_[groups_].x * row_halves + thread; i < problem.m * row_halves;
+         i += int64_t{gridDim.x * gridDim.y} * threads()) {
       static_cast<uint16_t*>(problem.y)[i] = 0;
     }
   }
 
-  __device__ int size() const { return groups_ ? tiles_before_[groups_] : ceil_div<uint32_t>(m_, tile_); }
+  // Only with groups: the host knows it for a dense product.
+  __device__ int size() const { return before_[groups_].y; }
 
-  __device__ TokenTile operator[](int index) const {
-    if (!groups_) return {0, index * tile_, min(tile_, m_ - index * tile_)};
-    int group = 0;  // Becomes the last group that starts at or before this tile.
-    for (int step = 1 << (31 - __clz(groups_)); step; step /= 2) {
-      if (group + step < groups_ && tiles_before_[group + step] <= index) group += step;
-    }
-    const int first = rows_before_[group] + (index - tiles_before_[group]) * tile_;
-    return {group, first, min(tile_, rows_before_[group + 1] - first)};
+  // A whole warp calls this, with one index.
+  __device__ TokenTile operator[](uint32_t index) const {
+    if (!groups_) return {0, int(index * tile_), int(min(tile_, m_ - index * tile_))};
+    uint32_t group = 0;
+#pragma unroll 4
+    for (uint32_t g = threadIdx.x % 32; g < groups_; g += 32) group += before_[g + 1].y <= index;
+    group = __reduce_add_sync(~0u, group);
+    const uint32_t end = before_[group + 1].x;
+    const uint32_t first = min(before_[group].x + (index - before_[group].y) * tile_, end);
+    return {int(group), int(first), int(min(tile_, end - first))};
   }
 
  private:
-  // The inclusive sums over the warp's lanes, which stop growing at `limit`.
-  static __device__ uint32_t running_sum(uint32_t value, uint32_t limit) {
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const uint32_t earlier = __shfl_up_sync(~0u, value, distance);
-      if (threadIdx.x >= distance) value = min(value + earlier, limit);
+  static __device__ uint32_t threads() { return blockDim.x * blockDim.y * blockDim.z; }
+
+  // Fills the table. A warp takes 32 groups at a time, and sums the earlier ones too, so as not to wait for others.
+  __device__ void accumulate(const int32_t* sizes) {
+    const uint32_t lane = threadIdx.x % 32, most_tiles = m_ / tile_ + groups_;
+    auto add = [&](uint2 a, uint2 b) { return uint2{min(a.x + b.x, m_), min(a.y + b.y, most_tiles)}; };
+    auto load = [&](uint32_t g) { return g < groups_ ? min(uint32_t(max(__ldg(sizes + g), 0)), m_) : 0; };
+    auto with_tiles = [&](uint32_t rows) { return uint2{rows, ceil_div(rows, tile_)}; };
+
+    if (thread_index() == 0) before_[0] = {0, 0};
+#pragma unroll 1
+    for (uint32_t g = thread_index(); g - lane < groups_; g += threads()) {
+      const uint32_t size = load(g);
+      uint2 earlier = {0, 0};
+#pragma unroll 1
+      for (uint32_t first = lane; first < g; first += 128) {
+        uint32_t rows[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) rows[i] = first + 32 * i < g ? load(first + 32 * i) : 0;
+#pragma unroll
+        for (uint32_t count : rows) earlier = add(earlier, with_tiles(count));
+      }
+      uint2 own = with_tiles(size);
+#pragma unroll
+      for (int distance = 1; distance < 32; distance *= 2) {
+        const uint2 below = {__shfl_up_sync(~0u, own.x, distance), __shfl_up_sync(~0u, own.y, distance)};
+        if (lane >= distance) own = add(own, below);
+        earlier = add(earlier, {__shfl_xor_sync(~0u, earlier.x, distance), __shfl_xor_sync(~0u, earlier.y, distance)});
+      }
+      if (g < groups_) before_[g + 1] = add(earlier, own);
     }
-    return value;
   }
 
-  // One warp turns the sizes into running totals. Each lane takes a run of groups.
-  __device__ void accumulate(uint32_t m) {
-    const int run = ceil_div(groups_, 32);
-    const int begin = min(int(threadIdx.x) * run, groups_), end = min(begin + run, groups_);
-    auto before_lane = [m](uint32_t total) {
-      const uint32_t earlier = __shfl_up_sync(~0u, running_sum(total, m), 1);
-      return threadIdx.x ? earlier : 0;
-    };
-
-    uint32_t rows = 0, tiles = 0;
-    for (int g = begin; g < end; ++g) rows = min(rows + rows_before_[g + 1], m);
-    rows = before_lane(rows);
-    for (int g = begin; g < end; ++g) {
-      const uint32_t size = min(uint32_t(rows_before_[g + 1]), m - rows);
-      rows_before_[g + 1] = rows += size;
-      tiles_before_[g + 1] = tiles += ceil_div<uint32_t>(size, tile_);
-    }
-    const uint32_t earlier_tiles = before_lane(tiles);
-    for (int g = begin; g < end; ++g) tiles_before_[g + 1] += earlier_tiles;
-    if (threadIdx.x == 0) rows_before_[0] = tiles_before_[0] = 0;
-  }
-
-  int* rows_before_;   // [groups + 1]
-  int* tiles_before_;  // [groups + 1]
-  int groups_, m_, tile_;  // groups_ is 0 for a dense product.
+  uint2* before_;               // [groups + 1]: the rows and the tiles before each group.
+  uint32_t groups_, m_, tile_;  // groups_ is 0 for a dense product.
 };
 
 }  // namespace nvfp4

@@ -13,9 +13,8 @@
 
 #include <cstdint>
 
-#ifndef VARIANT
-#define VARIANT 0
-#endif
+#include "kernels/ptx_sm80.cuh"
+
 
 namespace nvfp4 {
 
@@ -31,6 +30,12 @@ __device__ __forceinline__ To bit_cast(From from) {
   To to;
   memcpy(&to, &from, sizeof(to));
   return to;
+}
+
+// Puts eight 16-bit values of x in the order of Unpack::strided: out[i] = values (i, i + 4).
+__device__ __forceinline__ void interleave(uint4 values, uint32_t (&out)[4]) {
+  out[0] = pick_bytes(values.x, values.z, 0x5410), out[1] = pick_bytes(values.x, values.z, 0x7632);
+  out[2] = pick_bytes(values.y, values.w, 0x5410), out[3] = pick_bytes(values.y, values.w, 0x7632);
 }
 
 template <class T>
@@ -57,29 +62,14 @@ struct Unpack<__nv_bfloat16> {
     out[3] = (word >> 8 & 0x00F000F0) * 0x0104 & kCodeBits;
   }
 
-  static __device__ uint32_t selector(uint32_t byte) { return byte * 0x1111 + (VARIANT == 1 ? 0x4040 : 0); }
+  static __device__ uint32_t selector(uint32_t byte) { return byte * 0x1111; }
 
   // out[i] = the two codes in the selected byte of words[i]. Of two copies of the byte, one keeps its low code and
   // one its high code. The product moves both to their places, and the sum carries their signs to the top.
   static __device__ __forceinline__ void adjacent(uint4 words, uint32_t selector, uint32_t (&out)[4]) {
     const uint32_t w[4] = {words.x, words.y, words.z, words.w};
-#if VARIANT == 0
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      out[i] = ((pick_bytes(w[i], 0, selector) & 0x00F0000F) * 0x44 + 0x60007E00) & kCodeBits;
-    }
-#elif VARIANT == 1
-#pragma unroll
-    for (int i = 0; i < 4; i += 2) {
-      const uint32_t both = pick_bytes(w[i], w[i + 1], selector);
-      out[i] = ((both & 0x00F0000F) * 0x44 + 0x60007E00) & kCodeBits;
-      out[i + 1] = (__umulhi(both & 0xF0000F00, 0x44000000) + 0x60007E00) & kCodeBits;
-    }
-#elif VARIANT == 2
-    strided(w[0], out);
-#else
-    out[0] = w[0], out[1] = w[0] + 1, out[2] = w[0] ^ 2, out[3] = w[0] * 3;
-#endif
+    for (int i = 0; i < 4; ++i) out[i] = ((pick_bytes(w[i], 0, selector) & 0x00F0000F) * 0x44 + 0x60007E00) & kCodeBits;
   }
 };
 
@@ -94,17 +84,13 @@ struct Unpack<__half> {
     return __hmul2(bit_cast<Pair>(bytes << 7), bit_cast<Pair>(0x78007800u));
   }
 
-  // A code fits in a float16's high byte, so four move at once: to bits 1 to 4 of their bytes, from where
-  // adding this carries the signs to bit 7.
-  static constexpr uint32_t kCarry = 0x70707070;
-
-  // out[i] = codes (i, i + 4) of `word`.
+  // out[i] = codes (i, i + 4) of `word`. A code fits in a float16's high byte, so four move at once: to bits 1
+  // to 4 of their bytes, from where a sum carries the signs to bit 7.
   static __device__ __forceinline__ void strided(uint32_t word, uint32_t (&out)[4]) {
-    const uint32_t even = word & 0x0F0F0F0F, odd = word & 0xF0F0F0F0;
-    out[0] = (even * 512 + kCarry * 256) & kCodeBits;
-    out[1] = (odd * 32 + kCarry * 256) & kCodeBits;
-    out[2] = (even * 2 + kCarry) & kCodeBits;
-    out[3] = ((odd >> 3) + kCarry) & kCodeBits;
+    const uint32_t even = pinned((word & 0x0F0F0F0F) * 2 + 0x70707070);
+    const uint32_t odd = pinned(((word & 0xF0F0F0F0) >> 3) + 0x70707070);
+    out[0] = even << 8 & kCodeBits, out[2] = even & kCodeBits;
+    out[1] = odd << 8 & kCodeBits, out[3] = odd & kCodeBits;
   }
 
   static __device__ uint32_t selector(uint32_t byte) { return byte * 0x11 + 0x40; }
@@ -113,7 +99,7 @@ struct Unpack<__half> {
   static __device__ __forceinline__ void adjacent(uint4 words, uint32_t selector, uint32_t (&out)[4]) {
     const uint32_t word =
         pick_bytes(pick_bytes(words.x, words.y, selector), pick_bytes(words.z, words.w, selector), 0x5410);
-    const uint32_t even = (word & 0x0F0F0F0F) * 2 + kCarry, odd = ((word & 0xF0F0F0F0) >> 3) + kCarry;
+    const uint32_t even = (word & 0x0F0F0F0F) * 2 + 0x70707070, odd = ((word & 0xF0F0F0F0) >> 3) + 0x70707070;
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
       const uint32_t both = pick_bytes(even, odd, 0x5410 + i * 0x1111);

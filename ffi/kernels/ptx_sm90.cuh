@@ -14,6 +14,27 @@ __device__ __forceinline__ uint64_t swizzled_operand(uint32_t address) {
   return (address & 0x3FFFF) / 16 | uint64_t{1} << 16 | uint64_t{1024 / 16} << 32 | uint64_t{1} << 62;
 }
 
+// Writes four B fragments where the MMA reads them. Lane 8i + g gives the address of token g's piece of fragment i.
+__device__ __forceinline__ void store_fragments(uint32_t to, const uint32_t (&v)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v[0]), "r"(v[1]),
+               "r"(v[2]), "r"(v[3])
+               : "memory");
+}
+
+// Lets the MMA, and TMA, see what this thread wrote to shared memory, after the next barrier.
+__device__ __forceinline__ void publish_to_mma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A warpgroup gives up registers, or waits for those that another gave up.
+template <int kCount>
+__device__ __forceinline__ void keep_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+__device__ __forceinline__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
 // Must come between writing registers and the MMAs that read them.
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -75,7 +96,7 @@ __device__ __forceinline__ void fence_sums(float (&sums)[kCount]) {
 
 #define NVFP4_DEFINE_WGMMA(N, COUNT, INPUTS) \
   template <class T> \
-  __device__ __forceinline__ void wgmma(float (&sums)[COUNT], uint4 a, uint64_t b) { \
+  __device__ __forceinline__ void wgmma_add(float (&sums)[COUNT], uint4 a, uint64_t b) { \
     if constexpr (std::is_same_v<T, __half>) { \
       NVFP4_WGMMA("f16", N, COUNT, INPUTS); \
     } else { \

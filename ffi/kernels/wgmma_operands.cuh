@@ -1,0 +1,95 @@
+// A lane's A operands for the wgmma kernel, from a chunk of weights in shared memory.
+//
+// There, piece i of row r lies at 16 x (i ^ r % 8) in its line, and the scales follow the codes. Lane g,t has rows
+// 2g and 2g + 1 of its warp's 16. `unpack` takes a chunk in order, a batch of MMAs at a time: a[r][2b] and
+// a[r][2b + 1] are row r's registers for the MMA of scale block `block` + b.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/ptx_sm80.cuh"
+#include "kernels/unpack.cuh"
+#include "kernels/wgmma_schedule.cuh"
+
+namespace nvfp4::wgmma {
+
+// For reordered x. Of every four scale blocks, the lane has the whole of block t.
+template <class T, class S>
+class WholeBlocks {
+ public:
+  __device__ WholeBlocks(uint32_t row, uint32_t t)
+      : line_(pinned(row * kLineBytes + (t * 8 ^ row % 8 * 16))),
+        scale_line_(pinned(S::kCodeBytes + row * kChunkScaleBytes)),
+        selector_(pinned(0xC480 + t * 0x1111)) {}
+
+  __device__ __forceinline__ void unpack(uint32_t chunk, int block, uint32_t (&a)[2][8]) {
+    const int step = block / 4;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (step == 0) {
+        const uint4 bytes = shared_at<uint4>(chunk + scale_line_ + r * kChunkScaleBytes);
+        scales_[r][0] = Unpack<T>::scales(pick_bytes(bytes.x, bytes.y, selector_));
+        scales_[r][1] = Unpack<T>::scales(pick_bytes(bytes.z, bytes.w, selector_));
+      }
+      const uint2 words = shared_at<uint2>(chunk + r * kLineBytes + (line_ ^ (2 * step ^ r) * 16));
+#pragma unroll
+      for (int word = 0; word < 2; ++word) {
+        uint32_t codes[4];
+        Unpack<T>::strided(word ? words.y : words.x, codes);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) a[r][4 * word + i] = times_scale(codes[i], scales_[r][step / 2], step % 2);
+      }
+    }
+  }
+
+ private:
+  const uint32_t line_, scale_line_;
+  const uint32_t selector_;  // Byte t of two words, each followed by its sign, which is zero.
+  typename Unpack<T>::Pair scales_[2][2];
+};
+
+// For x in its own order. The lane has byte t of every word of codes, and so needs every scale. It unpacks
+// four of a row's 16, and gets the others from its neighbours.
+template <class T, class S>
+class EveryBlock {
+  using Pair = typename Unpack<T>::Pair;
+
+ public:
+  __device__ EveryBlock(uint32_t row, uint32_t t)
+      : line_(pinned(row * kLineBytes + row % 8 * 16)),
+        scale_word_(pinned(S::kCodeBytes + row * kChunkScaleBytes + t * 4)),
+        selector_(pinned(Unpack<T>::selector(t))) {}
+
+  __device__ __forceinline__ void unpack(uint32_t chunk, int block, uint32_t (&a)[2][2 * S::kBatch]) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (block == 0) {
+        const uint32_t bytes = shared_at<uint32_t>(chunk + scale_word_ + r * kChunkScaleBytes);
+        own_[r][0] = bit_cast<uint32_t>(Unpack<T>::scales(bytes & 0x00FF00FF));
+        own_[r][1] = bit_cast<uint32_t>(Unpack<T>::scales(pick_bytes(bytes, 0, 0x4341)));
+      }
+      if (block % 4 == 0) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) scales_[r][i] = bit_cast<Pair>(__shfl_sync(~0u, own_[r][i], block / 4, 4));
+      }
+#pragma unroll
+      for (int b = 0; b < S::kBatch; b += 2) {
+        const uint4 words = shared_at<uint4>(chunk + r * kLineBytes + (line_ ^ ((block + b) / 2 ^ r) * 16));
+        uint32_t codes[4];
+        Unpack<T>::adjacent(words, selector_, codes);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) a[r][2 * b + i] = times_scale(codes[i], scales_[r][i / 2], (block + b) / 2 % 2);
+      }
+    }
+  }
+
+ private:
+  const uint32_t line_, scale_word_, selector_;
+  uint32_t own_[2][2];
+  Pair scales_[2][2];  // [row][blocks 0 and 2, or 1 and 3, of four]
+};
+
+template <class T, class S>
+using Weights = std::conditional_t<S::kReordersX, WholeBlocks<T, S>, EveryBlock<T, S>>;
+
+}  // namespace nvfp4::wgmma

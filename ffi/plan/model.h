@@ -1,0 +1,37 @@
+// What the planners of both kernels share.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+#include <string>
+#include <vector>
+
+#include "plan/plan.h"
+
+namespace nvfp4 {
+
+// Why a kernel that steps through K by `step_k` cannot take these shapes, or "".
+std::string shape_obstacle(const Workload& work, int step_k);
+
+// How many tiles of `tokens` rows x has. Group sizes are unknown here, so they are taken to be uniformly random.
+double token_tiles(const Workload& work, int tokens);
+
+// The time to read the weights, at this many bytes a microsecond for each SM. Empty groups are not read.
+double read_microseconds(const Workload& work, const Target& target, double rate);
+
+// The time for things that overlap, but not perfectly: the less so, the lower the `power`.
+inline double overlapped(double power, std::initializer_list<double> times) {
+  double sum = 0;
+  for (double time : times) sum += std::pow(time, power);
+  return std::pow(sum, 1 / power);
+}
+
+template <class Tiling>
+std::vector<Candidate<Tiling>> fastest_first(std::vector<Candidate<Tiling>> candidates) {
+  std::stable_sort(candidates.begin(), candidates.end(),
+                   [](const auto& a, const auto& b) { return a.microseconds < b.microseconds; });
+  return candidates;
+}
+
+}  // namespace nvfp4
