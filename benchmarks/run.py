@@ -6,19 +6,22 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import codec, matmul, moe, results, stack, timing
+from benchmarks import codec, layers, matmul, moe, results, sm120, stack, timing
 
 PARTS = {
     part.__name__: part
     for part in (
+        stack.stack,
         codec.codec,
         matmul.shapes,
-        stack.stack,
         moe.moe,
         matmul.onnxruntime,
         matmul.dtypes,
         matmul.models,
         matmul.sweep,
+        layers.layers,
+        layers.lora,
+        sm120.sm120,
     )
 }
 
@@ -38,8 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     failed = []
     for name in args.parts or PARTS:
-        cases = (case for case in PARTS[name]() if case.label.get("peer") not in args.skip)
         try:
+            cases = [case for case in PARTS[name]() if case.label.get("peer") not in args.skip]
+            if not cases and not args.parts:
+                continue
             rows = results.record(args.out, name, timing.measure(cases))
         except Exception:
             traceback.print_exc()

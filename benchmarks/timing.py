@@ -65,6 +65,14 @@ def device_time(run: Run, repeats: int = 5) -> Timing:
     return Timing(median, (max(spans) - min(spans)) / median, busy, len(traces[-1]))
 
 
+def host_time(run: Run, repeats: int = 5, runs: int = 10) -> Timing:
+    """Times `run()` by the host's clock. It is for loops that the host drives, which tracing would slow."""
+    spans = [_clocked(lambda: [run() for _ in range(runs)])[0] for _ in range(repeats + 1)][1:]
+    times = [(end - start) / 1e3 / runs for start, end in spans]
+    median = statistics.median(times)
+    return Timing(median, (max(times) - min(times)) / median, median, 0)
+
+
 def rotation(weight_bytes: int) -> tuple[int, int]:
     """How many copies of a weight keep L2 cold, and how many calls one measurement makes.
 
@@ -98,6 +106,7 @@ class Case:
     prepare: Callable[[], Run]  # Compiles and places data. It runs beside other cases', in a thread.
     calls: int = 1  # How many calls one run makes. The row's times are per call.
     error: Callable[[Any], float] | None = None  # Of what a run returns, against a reference.
+    timer: Callable[[Run], Timing] = device_time
 
 
 def _failure(case: Case, error: Exception) -> dict[str, Any]:
@@ -113,7 +122,7 @@ def measure(cases: Iterable[Case]) -> Iterator[dict[str, Any]]:
     for case in cases:
         try:
             run = prepared.pop(0).result()
-            timing = device_time(run)
+            timing = case.timer(run)
             row = {
                 **case.label,
                 "us": round(timing.us / case.calls, 3),

@@ -13,10 +13,6 @@ if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
     jax.config.update("jax_platforms", f"{jax.config.jax_platforms},cpu")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs an NVIDIA GPU")

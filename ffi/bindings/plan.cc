@@ -20,7 +20,9 @@ using TargetFields = std::array<int, 3>;
 template <class Tiling>
 using Fields = std::array<int, sizeof(Tiling) / sizeof(int)>;
 
-Workload workload(const WorkloadFields& f) { return {f[0], f[1], f[2], f[3], f[4] == 4 ? DType::kF32 : DType::kBF16}; }
+Workload workload(const WorkloadFields& f) {
+  return {f[0], f[1], f[2], f[3], f[4] == 4 ? DType::kF32 : DType::kBF16};
+}
 
 Target target(const TargetFields& f) {
   if (f[1] < 1) throw nanobind::value_error("a GPU has at least one SM");
@@ -42,10 +44,12 @@ const Binding kBinding([](nanobind::module_& module) {
   module.def("wgmma_obstacle", [](WorkloadFields w) { return wgmma_obstacle(workload(w)); });
   module.def("mma_candidates",
              [](WorkloadFields w, TargetFields t) { return listed(mma_candidates(workload(w), target(t))); });
-  module.def("wgmma_candidates",
-             [](WorkloadFields w, TargetFields t) { return listed(wgmma_candidates(workload(w), target(t))); });
-  module.def("dequantize_microseconds",
-             [](WorkloadFields w, TargetFields t) { return dequantize_microseconds(workload(w), target(t)); });
+  module.def("wgmma_candidates", [](WorkloadFields w, TargetFields t) {
+    return listed(wgmma_candidates(workload(w), target(t)));
+  });
+  module.def("dequantize_microseconds", [](WorkloadFields w, TargetFields t) {
+    return dequantize_microseconds(workload(w), target(t));
+  });
   module.def("mma_shared_bytes", [](WorkloadFields w, Fields<MmaTiling> f) {
     return MmaTiling{f[0], f[1], f[2], f[3], f[4], f[5]}.shared_bytes(workload(w).x_type, w[3]);
   });

@@ -51,7 +51,8 @@ ffi::Error parse_x(const Buffer& x, Float32 float32, MatmulProblem* p) {
 
 // What dense and grouped products have in common. `rows` is as for check_weight, and ends in n.
 ffi::Error parse_product(const Buffer& x, const Buffer& codes, const Buffer& block_scales,
-                         const Buffer& scale_bits, Shape rows, const Buffer& y, MatmulProblem* problem, Float32 float32) {
+                         const Buffer& scale_bits, Shape rows, const Buffer& y, MatmulProblem* problem,
+                         Float32 float32) {
   MatmulProblem& p = *problem = {};
   p.n = *std::rbegin(rows);
   NVFP4_RETURN_IF_ERROR(parse_x(x, float32, problem));

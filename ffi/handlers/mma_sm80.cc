@@ -4,15 +4,15 @@
 namespace nvfp4 {
 namespace {
 
-ffi::Error dense(cudaStream_t stream, int32_t device, Buffer x, Buffer codes, Buffer block_scales, Buffer scale_bits,
-                 ffi::RemainingArgs bias, Result y, TilingFields tiling) {
+ffi::Error dense(cudaStream_t stream, int32_t device, Buffer x, Buffer codes, Buffer block_scales,
+                 Buffer scale_bits, ffi::RemainingArgs bias, Result y, TilingFields tiling) {
   MatmulProblem problem;
   NVFP4_RETURN_IF_ERROR(parse_matmul(x, codes, block_scales, scale_bits, bias, *y, &problem));
   return launch_checked("mma", launch_mma, problem, tiling, device, stream);
 }
 
-ffi::Error ragged(cudaStream_t stream, int32_t device, Buffer x, Buffer codes, Buffer block_scales, Buffer scale_bits,
-                  Buffer group_sizes, Result y, TilingFields tiling) {
+ffi::Error ragged(cudaStream_t stream, int32_t device, Buffer x, Buffer codes, Buffer block_scales,
+                  Buffer scale_bits, Buffer group_sizes, Result y, TilingFields tiling) {
   MatmulProblem problem;
   NVFP4_RETURN_IF_ERROR(parse_ragged_dot(x, codes, block_scales, scale_bits, group_sizes, *y, &problem));
   return launch_checked("mma", launch_mma, problem, tiling, device, stream);

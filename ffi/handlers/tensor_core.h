@@ -17,17 +17,21 @@ template <class Tiling>
 ffi::Error launch_checked(const char* kernel, Launch<Tiling> launch, const MatmulProblem& problem,
                           TilingFields fields, int32_t ordinal, cudaStream_t stream) {
   auto refuse = [&](const std::string& cause) {
-    return ffi::Error::InvalidArgument(std::string("jax_nvfp4: ") + kernel + " cannot run this call: " + cause);
+    return ffi::Error::InvalidArgument(std::string("jax_nvfp4: ") + kernel +
+                                       " cannot run this call: " + cause);
   };
-  if (fields.size() * sizeof(int32_t) != sizeof(Tiling)) return refuse("its tiling has the wrong number of fields");
+  if (fields.size() * sizeof(int32_t) != sizeof(Tiling))
+    return refuse("its tiling has the wrong number of fields");
   Tiling tiling;
   std::memcpy(&tiling, fields.begin(), sizeof(tiling));
 
   DeviceAttributes device;
   NVFP4_RETURN_IF_ERROR(device_attributes(ordinal, &device));
   // A GPU that runs PTX made for an older one has only that one's features.
-  const int capability = NVFP4_PTX_ARCH < 90 ? std::min(device.capability, NVFP4_PTX_ARCH) : device.capability;
-  const Workload work = {problem.m, problem.n, problem.k, problem.group_sizes ? problem.groups : 0, problem.x_type};
+  const int capability =
+      NVFP4_PTX_ARCH < 90 ? std::min(device.capability, NVFP4_PTX_ARCH) : device.capability;
+  const Workload work = {problem.m, problem.n, problem.k, problem.group_sizes ? problem.groups : 0,
+                         problem.x_type};
   const std::string cause = obstacle(work, tiling, {capability, device.sm_count, device.shared_memory});
   return cause.empty() ? cuda_status(kernel, launch(problem, tiling, stream)) : refuse(cause);
 }

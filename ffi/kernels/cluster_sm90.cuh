@@ -23,8 +23,10 @@ __device__ __forceinline__ bool elected() {
 
 // The cluster's own barrier. It orders no memory, as that costs a fence across the whole GPU: data travels
 // by `send` instead.
-__device__ __forceinline__ void cluster_arrive() { NVFP4_SM90_ASM("barrier.cluster.arrive.relaxed;" ::: "memory"); }
-__device__ __forceinline__ void cluster_wait() { NVFP4_SM90_ASM("barrier.cluster.wait;" ::: "memory"); }
+__device__ __forceinline__ void cluster_arrive() {
+  NVFP4_SM90_ASM("barrier.cluster.arrive.relaxed;" :: : "memory");
+}
+__device__ __forceinline__ void cluster_wait() { NVFP4_SM90_ASM("barrier.cluster.wait;" :: : "memory"); }
 
 // The same place in the shared memory of the cluster's block `rank`.
 __device__ __forceinline__ uint32_t in_block(uint32_t address, uint32_t rank) {
@@ -38,7 +40,7 @@ __device__ __forceinline__ void barrier_init(uint32_t barrier, uint32_t arrivals
 
 // Lets TMA and other blocks use the barriers that this thread initialized, after the next synchronization.
 __device__ __forceinline__ void publish_barriers() {
-  NVFP4_SM90_ASM("fence.mbarrier_init.release.cluster;" ::: "memory");
+  NVFP4_SM90_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
 }
 
 __device__ __forceinline__ void barrier_arrive(uint32_t barrier) {
@@ -52,7 +54,8 @@ __device__ __forceinline__ void barrier_arrive_remote(uint32_t barrier) {
 
 // Arrives, and makes the phase wait for this many bytes too.
 __device__ __forceinline__ void barrier_expect(uint32_t barrier, uint32_t bytes) {
-  NVFP4_SM90_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+  NVFP4_SM90_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier),
+                 "r"(bytes) : "memory");
 }
 
 enum class Scope { kBlock, kCluster };  // Whose writes a wait makes visible.
@@ -60,9 +63,10 @@ enum class Scope { kBlock, kCluster };  // Whose writes a wait makes visible.
 // Waits for the end of the phase with this parity. A new barrier counts as past parity 1.
 template <Scope kScope = Scope::kBlock>
 __device__ __forceinline__ void barrier_wait(uint32_t barrier, uint32_t parity) {
-#define NVFP4_WAIT(SCOPE)                                                                                  \
-  NVFP4_SM90_ASM("{.reg .pred p; again: mbarrier.try_wait.parity.acquire." SCOPE                           \
-                 ".shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(barrier), "r"(parity) : "memory")
+#define NVFP4_WAIT(SCOPE)                                                        \
+  NVFP4_SM90_ASM("{.reg .pred p; again: mbarrier.try_wait.parity.acquire." SCOPE \
+                 ".shared::cta.b64 p, [%0], %1; @!p bra again;}" ::"r"(barrier), \
+                 "r"(parity) : "memory")
   if constexpr (kScope == Scope::kBlock) {
     NVFP4_WAIT("cta");
   } else {
@@ -73,15 +77,15 @@ __device__ __forceinline__ void barrier_wait(uint32_t barrier, uint32_t parity) 
 
 // Writes to a block of the cluster and counts the bytes on that block's barrier. Both come from in_block.
 __device__ __forceinline__ void send(uint32_t to, float2 v, uint32_t barrier) {
-  NVFP4_SM90_ASM("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(to),
-                 "f"(v.x), "f"(v.y), "r"(barrier)
-                 : "memory");
+  NVFP4_SM90_ASM(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::"r"(to),
+      "f"(v.x), "f"(v.y), "r"(barrier) : "memory");
 }
 
 __device__ __forceinline__ void send(uint32_t to, float4 v, uint32_t barrier) {
-  NVFP4_SM90_ASM("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
-                 "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(barrier)
-                 : "memory");
+  NVFP4_SM90_ASM(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+      "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(barrier) : "memory");
 }
 
 }  // namespace nvfp4

@@ -12,7 +12,9 @@
 namespace nvfp4 {
 
 __device__ __forceinline__ float2 operator+(float2 a, float2 b) { return {a.x + b.x, a.y + b.y}; }
-__device__ __forceinline__ float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+__device__ __forceinline__ float4 operator+(float4 a, float4 b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
 
 // What one weight row, which is one column of y, does to its sum.
 struct alignas(8) Affine {
@@ -50,7 +52,8 @@ class AffineLoad {
 __device__ __forceinline__ void prefetch_affine(const MatmulProblem& problem, int group, int column) {
   if (column >= problem.n) return;
   prefetch(problem.row_scales + group * problem.n + column);
-  if (problem.bias) prefetch(static_cast<const char*>(problem.bias) + int64_t{column} * size_of(problem.bias_type));
+  if (problem.bias)
+    prefetch(static_cast<const char*>(problem.bias) + int64_t{column} * size_of(problem.bias_type));
 }
 
 // Rounds two values to a 16-bit type. The first is the low half.
@@ -65,8 +68,8 @@ __device__ __forceinline__ uint32_t round_pair(DType type, float low, float high
 }
 
 // Stores the first `count` of two values, `stride` elements apart.
-__device__ __forceinline__ void store_results(const MatmulProblem& problem, uint64_t index, uint32_t stride, int count,
-                                              float first, float second) {
+__device__ __forceinline__ void store_results(const MatmulProblem& problem, uint64_t index, uint32_t stride,
+                                              int count, float first, float second) {
   if (problem.y_type == DType::kF32) {
     float* const y = static_cast<float*>(problem.y) + index;
     if (count > 0) y[0] = first;

@@ -18,8 +18,10 @@ cudaError_t launch_clusters(void (*kernel)(Arguments...), Grid grid, cudaStream_
   // Always the device's whole limit: were it each launch's own need, one thread could lower it under another.
   int device, limit;
   if (auto status = cudaGetDevice(&device)) return status;
-  if (auto status = cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device)) return status;
-  if (auto status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit)) return status;
+  if (auto status = cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device))
+    return status;
+  if (auto status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit))
+    return status;
 
   cudaLaunchAttribute cluster = {};
   cluster.id = cudaLaunchAttributeClusterDimension;

@@ -1,19 +1,20 @@
 // y = x * dequantize(w)^T + bias for few rows of x, on mma.sync (SM80 and later), dense or grouped.
 //
-// Weights are the MMA's A operand and tokens its columns. The time goes to reading the weights once, so no warp
-// waits for another until the sums are due.
+// Weights are the MMA's A operand and tokens its columns. The time goes to reading the weights once, so no
+// warp waits for another until the sums are due.
 //
 //   who       owns
 //   cluster   an even share of the tiles (16 weight rows x `tokens` rows of x), which it takes in passes
 //   warp      every (split x k_warps)-th chunk of 256 columns, in every (warps / k_warps)-th tile of the pass
 //   lane      see mma_operands.cuh
 //
-// A warp holds its chunk of x in registers while it walks the tiles, so x is read once a pass. It has one chunk of
-// weights on its way at a time: more only delays the first, and the other warps fill the wait. Sums go to the
-// warp's own cells in shared memory, and are added in a fixed order at the end of the pass.
+// A warp holds its chunk of x in registers while it walks the tiles, so x is read once a pass. It has one
+// chunk of weights on its way at a time: more only delays the first, and the other warps fill the wait. Sums
+// go to the warp's own cells in shared memory, and are added in a fixed order at the end of the pass.
 //
-// A small product spends as long around the main loop as in it. So the host derives whatever it can, the launch's
-// dimensions spare the kernel its divisions, and nothing comes before the first request that can come after it:
+// A small product spends as long around the main loop as in it. So the host derives whatever it can, the
+// launch's dimensions spare the kernel its divisions, and nothing comes before the first request that can
+// come after it:
 //
 //   threadIdx   lane, warp along K, warp along the tiles
 //   blockIdx    rank in the cluster (and, if dense, the tile of tokens), cluster
@@ -21,6 +22,7 @@
 #include "kernels/epilogue.cuh"
 #include "kernels/launch.cuh"
 #include "kernels/mma_operands.cuh"
+#include "kernels/mma_two_tokens.cuh"
 #include "kernels/ptx_sm80.cuh"
 #include "kernels/tensor_core.h"
 #include "kernels/token_tiles.cuh"
@@ -34,7 +36,9 @@ constexpr int kTileRows = MmaTiling::kTileRows;
 struct Share {
   uint32_t each, extra;
   constexpr Share(uint32_t tiles, uint32_t clusters) : each(tiles / clusters), extra(tiles % clusters) {}
-  constexpr uint32_t begin(uint32_t cluster) const { return cluster * each + (cluster < extra ? cluster : extra); }
+  constexpr uint32_t begin(uint32_t cluster) const {
+    return cluster * each + (cluster < extra ? cluster : extra);
+  }
 };
 
 // Each 64 bytes of these cost the first warp that reads them a cache miss, so they are in the order of use.
@@ -46,7 +50,8 @@ struct Parameters {
   uint32_t warps, k_warps;
   uint32_t row_tiles, row_stride, column_stride;  // Strides are from one of a warp's own to the next.
   uint32_t pairs_log2, pair_bytes, tile_bytes;
-  uint32_t partials, inbox, affines, barrier, group_table;  // Offsets in shared memory, after the buffers of x.
+  uint32_t partials, inbox, affines, barrier,
+      group_table;  // Offsets in shared memory, after the buffers of x.
 
   Parameters(const MatmulProblem& p, const MmaTiling& t)
       : dense_share(ceil_div<int64_t>(p.n, kTileRows), t.clusters),
@@ -108,22 +113,26 @@ class Schedule {
   uint32_t left_, token_tile_, row_tile_;
 };
 
-// Sums are kept as cells of 32 floats, at [tile][pair][k_warp]: a tile's 16 rows for a pair of tokens. Lane g,t
-// writes the float4 at g ^ 2t in the cell of pair t, so neither that nor reading a whole cell meets a bank twice.
+// Sums are kept as cells of 32 floats, at [tile][pair][k_warp]: a tile's 16 rows for a pair of tokens. Lane
+// g,t writes the float4 at g ^ 2t in the cell of pair t, so neither that nor reading a whole cell meets a
+// bank twice.
 constexpr int kCellBytes = MmaTiling::kCellBytes;
 
 // One warp's part of a pass.
-template <class X, int kTokenTiles>
+template <class X, int kTokens>
 class Worker {
+  static constexpr int kTokenTiles = ceil_div(kTokens, 8);
   using Chunk = Activations<X, kTokenTiles>;
 
  public:
   __device__ Worker(const Parameters& p, uint32_t shared) : p_(p), shared_(shared) {}
 
-  // Sends for the first chunk: x first, since answers come in order. A warp with no tile of its own reads nothing.
+  // Sends for the first chunk: x first, since answers come in order. A warp with no tile of its own reads
+  // nothing.
   __device__ __forceinline__ void start(const Pass& pass) {
     const uint32_t lane = threadIdx.x, column = first_column() + lane % 4 * kLaneK;
-    const uint64_t block = uint64_t{pass.tokens.group * uint32_t(p_.problem.n)} * p_.scale_pitch + column / 16;
+    const uint64_t block =
+        uint64_t{pass.tokens.group * uint32_t(p_.problem.n)} * p_.scale_pitch + column / 16;
     const bool busy = threadIdx.z * kTileRows < pass.rows;
     if (busy) Chunk::request(buffer(), p_.problem, pass.tokens, first_column(), lane);
     codes_ = p_.problem.codes + block * 8;
@@ -137,47 +146,71 @@ class Worker {
   // Fills the warp's cells. With no chunk of its own it multiplies zeros, so that every cell is set.
   __device__ __forceinline__ void run(const Pass& pass) {
     if (threadIdx.z * kTileRows >= pass.rows) return;
-    const uint32_t lane = threadIdx.x, end_row = pinned(pass.first_row + pass.rows);
-    const uint32_t first_sums = pinned(shared_ + p_.partials + threadIdx.z * p_.tile_bytes + lane % 4 * p_.pair_bytes +
-                                       threadIdx.y * kCellBytes + (lane / 4 ^ lane % 4 * 2) * 16);
-    const bool has_cell = kTokenTiles > 1 || lane % 4 * 2 < p_.tokens;
-    bool resumes = false, more;
+    const uint32_t lane = threadIdx.x;
+    const uint32_t cells = shared_ + p_.partials + threadIdx.z * p_.tile_bytes + threadIdx.y * kCellBytes;
     uint32_t column = first_column();
+    auto request_next_x = [&] {
+      column += p_.column_stride;
+      if (column < uint32_t(p_.problem.k)) Chunk::request(buffer(), p_.problem, pass.tokens, column, lane);
+    };
+    bool resumes = false;
     do {
+      wait_copies<0>();
+      __syncwarp();
+      if constexpr (kTokens == 2) {
+        if (TwoTokens<X> x; x.receive(buffer(), pass.tokens.count, lane)) {
+          request_next_x();
+          walk_tiles(pass, cells + lane * 4, [&](uint32_t kept) {
+            shared_at<float>(kept) = x.multiply(weights_, resumes ? shared_at<float>(kept) : 0.f, lane);
+          });
+          resumes = true;
+          continue;
+        }
+      }
       Chunk x;
       x.receive(buffer(), kTokenTiles > 1 ? 8 : p_.tokens, lane);
-      more = (column += p_.column_stride) < uint32_t(p_.problem.k);
-      if (more) Chunk::request(buffer(), p_.problem, pass.tokens, column, lane);
-
-      uint32_t kept = first_sums, row = first_row_;
-      bool last;
-#pragma unroll 1
-      do {
+      request_next_x();
+      const bool has_cell = kTokenTiles > 1 || lane % 4 * 2 < p_.tokens;
+      walk_tiles(pass, cells + lane % 4 * p_.pair_bytes + (lane / 4 ^ lane % 4 * 2) * 16, [&](uint32_t kept) {
         float4 sums[kTokenTiles] = {};
-        if (resumes) {
+        auto cell = [&](int i) -> float4& { return shared_at<float4>(kept + 4 * i * p_.pair_bytes); };
 #pragma unroll
-          for (int i = 0; i < kTokenTiles; ++i) sums[i] = shared_at<float4>(kept + 4 * i * p_.pair_bytes);
-        }
-        if ((last = (row += p_.row_stride) >= end_row)) {
-          row = first_row_;
-          columns_ -= p_.column_stride, codes_ += p_.column_stride / 2, scales_ += p_.column_stride / 16;
-        }
+        for (int i = 0; i < kTokenTiles; ++i)
+          if (resumes && has_cell) sums[i] = cell(i);
         multiply(weights_, x, sums);
-        request(row);
-        if (has_cell) {
 #pragma unroll
-          for (int i = 0; i < kTokenTiles; ++i) shared_at<float4>(kept + 4 * i * p_.pair_bytes) = sums[i];
-        }
-        kept += blockDim.z * p_.tile_bytes;
-      } while (!last);
-      resumes = has_cell;
-    } while (more);
+        for (int i = 0; i < kTokenTiles; ++i)
+          if (has_cell) cell(i) = sums[i];
+      });
+      resumes = true;
+    } while (column < uint32_t(p_.problem.k));
   }
 
  private:
-  __device__ uint32_t first_column() const { return (blockIdx.x & p_.paired) * p_.block_columns + threadIdx.y * kChunkK; }
+  // Calls step(address of the lane's sums) with each tile's chunk in `weights_`, and sends for the next.
+  template <class Step>
+  __device__ __forceinline__ void walk_tiles(const Pass& pass, uint32_t kept, Step step) {
+    const uint32_t end_row = pinned(pass.first_row + pass.rows);
+    uint32_t row = first_row_;
+    bool last;
+#pragma unroll 1
+    do {
+      if ((last = (row += p_.row_stride) >= end_row)) {
+        row = first_row_;
+        columns_ -= p_.column_stride, codes_ += p_.column_stride / 2, scales_ += p_.column_stride / 16;
+      }
+      step(kept);
+      request(row);
+      kept += blockDim.z * p_.tile_bytes;
+    } while (!last);
+  }
+
+  __device__ uint32_t first_column() const {
+    return (blockIdx.x & p_.paired) * p_.block_columns + threadIdx.y * kChunkK;
+  }
   __device__ uint32_t buffer() const {
-    return shared_ + (threadIdx.z * blockDim.y + threadIdx.y) * p_.tokens * Chunk::kRowBytes;
+    const uint32_t rows = MmaTiling::buffer_rows(kTokens == 8 ? p_.tokens : kTokens);
+    return shared_ + (threadIdx.z * blockDim.y + threadIdx.y) * rows * Chunk::kRowBytes;
   }
   __device__ __forceinline__ void request(uint32_t row) {
     weights_.request(codes_, scales_, columns_, row, p_.last_row, p_.code_pitch, p_.scale_pitch);
@@ -210,11 +243,13 @@ __device__ __forceinline__ void finish_pass(const Parameters& p, const Pass& pas
   const uint32_t cells = pass.rows / kTileRows << p.pairs_log2;
   auto store = [&](uint32_t cell, float2 sums) {
     const uint32_t tile = cell >> p.pairs_log2, pair = cell - (tile << p.pairs_log2);
-    const uint32_t row = tile * kTileRows + (slot ^ pair % 4 * 4), n = p.problem.n, column = pass.first_row + row;
+    const uint32_t row = tile * kTileRows + (slot ^ pair % 4 * 4), n = p.problem.n,
+                   column = pass.first_row + row;
     const Affine affine = shared_at<Affine>(shared + p.affines + row * sizeof(Affine));
     const int left = column < n ? pass.tokens.count - int(2 * pair) : 0;
     const uint64_t index = uint64_t{pass.tokens.first + 2 * pair} * n + column;
-    store_results(p.problem, index, n, left, affine(sums.x * Unpack<T>::kUnit), affine(sums.y * Unpack<T>::kUnit));
+    store_results(p.problem, index, n, left, affine(sums.x * Unpack<T>::kUnit),
+                  affine(sums.y * Unpack<T>::kUnit));
   };
   auto own_sum = [&](uint32_t cell) {
     return add_cells<16>(shared + p.partials + cell * p.pair_bytes + slot * 8, p.k_warps);
@@ -231,7 +266,8 @@ __device__ __forceinline__ void finish_pass(const Parameters& p, const Pass& pas
 #pragma unroll 1
   for (uint32_t cell = team; cell < cells; cell += teams) {
     const uint32_t owner = cell % 2;
-    send(in_block(inbox + (cell - owner + rank) * kCellBytes, owner), own_sum(cell), in_block(barrier, owner));
+    send(in_block(inbox + (cell - owner + rank) * kCellBytes, owner), own_sum(cell),
+         in_block(barrier, owner));
   }
   if (thread_index() == 0) barrier_expect(barrier, (cells + 1 - rank) / 2 * 2 * kCellBytes);
   barrier_wait<Scope::kCluster>(barrier, 0);
@@ -241,17 +277,20 @@ __device__ __forceinline__ void finish_pass(const Parameters& p, const Pass& pas
   }
 }
 
-template <class X, int kTokenTiles>
-constexpr int kMaxThreads = 32 * MmaTiling::resident_warps(8 * kTokenTiles, sizeof(X) == 4 ? DType::kF32 : DType::kBF16);
+template <class X, int kTokens>
+constexpr int kMaxThreads =
+    32 * MmaTiling::resident_warps(kTokens, sizeof(X) == 4 ? DType::kF32 : DType::kBF16);
 
-template <class X, int kTokenTiles, bool kGrouped>
-__global__ void __launch_bounds__(kMaxThreads<X, kTokenTiles>, 1) nvfp4_mma(const __grid_constant__ Parameters p) {
+// `kTokens` is the most that the tiling may have.
+template <class X, int kTokens, bool kGrouped>
+__global__ void __launch_bounds__(kMaxThreads<X, kTokens>, 1)
+    nvfp4_mma(const __grid_constant__ Parameters p) {
   extern __shared__ __align__(128) uint8_t memory[];
   const uint32_t shared = shared_address(memory);
   Schedule<kGrouped> schedule(p, reinterpret_cast<uint2*>(memory + p.group_table));
   if (kGrouped && schedule.done()) return;
 
-  Worker<X, kTokenTiles> worker(p, shared);
+  Worker<X, kTokens> worker(p, shared);
   Pass pass = schedule.next();
   worker.start(pass);
   if (!kGrouped && p.paired) {
@@ -268,7 +307,7 @@ __global__ void __launch_bounds__(kMaxThreads<X, kTokenTiles>, 1) nvfp4_mma(cons
     const bool done = schedule.done();
     if (!done) worker.start(pass = schedule.next());
     __syncthreads();
-    finish_pass<typename Activations<X, kTokenTiles>::Operand>(p, finished, shared);
+    finish_pass<typename Activations<X, 1>::Operand>(p, finished, shared);
     if (done) return;
     __syncthreads();
   }
@@ -277,9 +316,10 @@ __global__ void __launch_bounds__(kMaxThreads<X, kTokenTiles>, 1) nvfp4_mma(cons
 template <class X, bool kGrouped>
 auto kernel_for(int tokens) {
   if constexpr (!std::is_same_v<X, float>) {
-    if (tokens > 16) return nvfp4_mma<X, 4, kGrouped>;
+    if (tokens == 2) return nvfp4_mma<X, 2, kGrouped>;
+    if (tokens == 32) return nvfp4_mma<X, 32, kGrouped>;
   }
-  return tokens > 8 ? nvfp4_mma<X, 2, kGrouped> : nvfp4_mma<X, 1, kGrouped>;
+  return tokens == 16 ? nvfp4_mma<X, 16, kGrouped> : nvfp4_mma<X, 8, kGrouped>;
 }
 
 template <bool kGrouped>
@@ -296,8 +336,8 @@ cudaError_t launch_mma(const MatmulProblem& problem, const MmaTiling& tiling, cu
   const Grid grid = {dim3(token_tiles * tiling.split, tiling.clusters), tiling.split,
                      dim3(32, tiling.k_warps, tiling.warps / tiling.k_warps),
                      tiling.shared_bytes(problem.x_type, grouped ? problem.groups : 0)};
-  const auto kernel =
-      grouped ? kernel_for<true>(problem.x_type, tiling.tokens) : kernel_for<false>(problem.x_type, tiling.tokens);
+  const auto kernel = grouped ? kernel_for<true>(problem.x_type, tiling.tokens)
+                              : kernel_for<false>(problem.x_type, tiling.tokens);
   return launch_clusters(kernel, grid, stream, Parameters(problem, tiling));
 }
 

@@ -32,30 +32,38 @@ __device__ __forceinline__ T& shared_at(uint32_t address) {
   return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
-__device__ __forceinline__ void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+__device__ __forceinline__ void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 // Reads 16 bytes that nothing will read again, and has L2 fetch their whole line. Keeps `to` unless `inside`.
 __device__ __forceinline__ void load_once(uint4& to, const void* from, bool inside) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];}"
-               : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w)
-               : "l"(from), "r"(uint32_t{inside}));
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, "
+      "%3}, [%4];}"
+      : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w)
+      : "l"(from), "r"(uint32_t{inside}));
 }
 
 __device__ __forceinline__ void load_two_bytes(uint32_t& to, const void* from, bool inside) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u16 %0, [%1];}" : "+r"(to) : "l"(from), "r"(uint32_t{inside}));
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u16 %0, [%1];}"
+               : "+r"(to)
+               : "l"(from), "r"(uint32_t{inside}));
 }
 
 // Copies 16 or 4 bytes to shared memory, or writes zeros there and reads nothing if `inside` is false.
 template <int kBytes>
 __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool inside) {
   if constexpr (kBytes == 16) {
-    asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(to),
-                 "l"(from), "r"(uint32_t{inside})
-                 : "memory");
+    asm volatile(
+        "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(to),
+        "l"(from), "r"(uint32_t{inside})
+        : "memory");
   } else {
-    asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p;}" ::"r"(to),
-                 "l"(from), "r"(uint32_t{inside})
-                 : "memory");
+    asm volatile(
+        "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 4, p;}" ::"r"(to),
+        "l"(from), "r"(uint32_t{inside})
+        : "memory");
   }
 }
 
@@ -70,10 +78,10 @@ __device__ __forceinline__ void wait_copies() {
 // sums[16 x 8] += a[16 x 16] * b[16 x 8]
 template <class T>
 __device__ __forceinline__ void mma(float4& sums, uint4 a, uint32_t b0, uint32_t b1) {
-#define NVFP4_MMA(TYPE)                                                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                                               \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                               \
-      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)                                             \
+#define NVFP4_MMA(TYPE)                                                      \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums.x), "+f"(sums.y), "+f"(sums.z), "+f"(sums.w)               \
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, __half>) {
     NVFP4_MMA("f16");

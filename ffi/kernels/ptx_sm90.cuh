@@ -14,15 +14,18 @@ __device__ __forceinline__ uint64_t swizzled_operand(uint32_t address) {
   return (address & 0x3FFFF) / 16 | uint64_t{1} << 16 | uint64_t{1024 / 16} << 32 | uint64_t{1} << 62;
 }
 
-// Writes four B fragments where the MMA reads them. Lane 8i + g gives the address of token g's piece of fragment i.
+// Writes four B fragments where the MMA reads them. Lane 8i + g gives the address of token g's piece of
+// fragment i.
 __device__ __forceinline__ void store_fragments(uint32_t to, const uint32_t (&v)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v[0]), "r"(v[1]),
-               "r"(v[2]), "r"(v[3])
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v[0]),
+               "r"(v[1]), "r"(v[2]), "r"(v[3])
                : "memory");
 }
 
 // Lets the MMA, and TMA, see what this thread wrote to shared memory, after the next barrier.
-__device__ __forceinline__ void publish_to_mma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ __forceinline__ void publish_to_mma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // A warpgroup gives up registers, or waits for those that another gave up.
 template <int kCount>
@@ -37,7 +40,9 @@ __device__ __forceinline__ void take_registers() {
 
 // Must come between writing registers and the MMAs that read them.
 __device__ __forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ __forceinline__ void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 // Waits until at most kPending of this warp's latest commits are unfinished.
 template <int kPending>
@@ -70,8 +75,9 @@ __device__ __forceinline__ void fence_sums(float (&sums)[kCount]) {
 #define NVFP4_SUMS_120 NVFP4_SUMS_112 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define NVFP4_SUMS_128 NVFP4_SUMS_120 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
-#define NVFP4_EIGHT(i) \
-  "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), "+f"(sums[i + 4]), "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
+#define NVFP4_EIGHT(i)                                                                       \
+  "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), "+f"(sums[i + 4]), \
+      "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
 #define NVFP4_OPERANDS_8 NVFP4_EIGHT(0)
 #define NVFP4_OPERANDS_16 NVFP4_OPERANDS_8, NVFP4_EIGHT(8)
 #define NVFP4_OPERANDS_24 NVFP4_OPERANDS_16, NVFP4_EIGHT(16)
@@ -89,19 +95,20 @@ __device__ __forceinline__ void fence_sums(float (&sums)[kCount]) {
 #define NVFP4_OPERANDS_120 NVFP4_OPERANDS_112, NVFP4_EIGHT(112)
 #define NVFP4_OPERANDS_128 NVFP4_OPERANDS_120, NVFP4_EIGHT(120)
 
-#define NVFP4_WGMMA(TYPE, N, COUNT, INPUTS) \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" NVFP4_SUMS_##COUNT "}, " INPUTS ", 1, 1, 1, 0;" \
-               : NVFP4_OPERANDS_##COUNT \
+#define NVFP4_WGMMA(TYPE, N, COUNT, INPUTS)                                                            \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" NVFP4_SUMS_##COUNT \
+               "}, " INPUTS ", 1, 1, 1, 0;"                                                            \
+               : NVFP4_OPERANDS_##COUNT                                                                \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
 
-#define NVFP4_DEFINE_WGMMA(N, COUNT, INPUTS) \
-  template <class T> \
+#define NVFP4_DEFINE_WGMMA(N, COUNT, INPUTS)                                             \
+  template <class T>                                                                     \
   __device__ __forceinline__ void wgmma_add(float (&sums)[COUNT], uint4 a, uint64_t b) { \
-    if constexpr (std::is_same_v<T, __half>) { \
-      NVFP4_WGMMA("f16", N, COUNT, INPUTS); \
-    } else { \
-      NVFP4_WGMMA("bf16", N, COUNT, INPUTS); \
-    } \
+    if constexpr (std::is_same_v<T, __half>) {                                           \
+      NVFP4_WGMMA("f16", N, COUNT, INPUTS);                                              \
+    } else {                                                                             \
+      NVFP4_WGMMA("bf16", N, COUNT, INPUTS);                                             \
+    }                                                                                    \
   }
 
 NVFP4_DEFINE_WGMMA(16, 8, "{%8, %9, %10, %11}, %12")

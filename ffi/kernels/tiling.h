@@ -41,12 +41,20 @@ struct MmaTiling {
   static constexpr int kCellBytes = 128;  // A tile's sums for two tokens.
   static constexpr int kBarrierBytes = 16;
 
-  // A warp's chunk of x takes 32 registers for each term of 8 tokens. Past 32, an SM has room for 8 such warps.
+  // A warp's chunk of x takes 32 registers for each term of 8 tokens. Past 32, an SM has room for 8 such
+  // warps.
   static constexpr int max_tokens(DType x_type) { return 32 / terms_of(x_type); }
-  static constexpr int resident_warps(int tokens, DType x_type) { return tokens <= 8 && x_type != DType::kF32 ? 16 : 8; }
+  static constexpr int resident_warps(int tokens, DType x_type) {
+    return tokens <= 8 && x_type != DType::kF32 ? 16 : 8;
+  }
+
+  // Two tokens are kept in two forms.
+  static constexpr int buffer_rows(int tokens) { return tokens < 4 ? 4 : tokens; }
 
   constexpr int tile_sum_bytes() const { return tokens / 2 * kCellBytes; }
-  constexpr int buffer_bytes(DType x_type) const { return warps * tokens * kChunkK * size_of(x_type); }
+  constexpr int buffer_bytes(DType x_type) const {
+    return warps * buffer_rows(tokens) * kChunkK * size_of(x_type);
+  }
   constexpr int partial_bytes() const { return pass_tiles * k_warps * tile_sum_bytes(); }
   constexpr int inbox_bytes() const { return split > 1 ? pass_tiles * tile_sum_bytes() + kCellBytes : 0; }
   constexpr int affine_bytes() const { return pass_tiles * kTileRows * 8; }
@@ -75,7 +83,7 @@ struct WgmmaTiling {
 
   // Narrow tiles are bound by unpacking, which is cheaper once x is reordered. Wide ones are bound by shared
   // memory, which reordering would load further.
-  constexpr bool reorders_x() const { return tokens <= 64; }
+  constexpr bool reorders_x() const { return tokens <= 80; }
 
   // Columns of x in a stage. Wide tiles take a chunk in several stages, so that the ring stays deep.
   constexpr int stage_k() const { return tokens <= 48 ? 256 : tokens <= 128 ? 128 : 64; }
@@ -97,7 +105,8 @@ struct WgmmaTiling {
     return count;
   }
 
-  // With split K the rings take the blocks' sums in the end: 16 rows from each block, for each warp that it owns.
+  // With split K the rings take the blocks' sums in the end: 16 rows from each block, for each warp that it
+  // owns.
   constexpr int inbox_bytes() const { return ceil_div(4 * warpgroups, split) * split * 16 * tokens * 4; }
 };
 

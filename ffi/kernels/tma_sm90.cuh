@@ -23,12 +23,13 @@ inline cudaError_t make_tensor_map(const Boxes& boxes, CUtensorMap* map) {
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   if (!encode) return cudaErrorSymbolNotFound;
-  const cuuint64_t extents[] = {cuuint64_t(boxes.row_bytes), cuuint64_t(boxes.rows), cuuint64_t(boxes.matrices)};
+  const cuuint64_t extents[] = {cuuint64_t(boxes.row_bytes), cuuint64_t(boxes.rows),
+                                cuuint64_t(boxes.matrices)};
   const cuuint64_t strides[] = {extents[0], extents[0] * extents[1]};
   const cuuint32_t box[] = {cuuint32_t(boxes.box_bytes), cuuint32_t(boxes.box_rows), 1}, steps[] = {1, 1, 1};
   const CUresult result =
-      encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(boxes.base), extents, strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE,
+      encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(boxes.base), extents, strides, box,
+             steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
              boxes.box_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
              CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
@@ -42,8 +43,9 @@ __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
 __device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, int matrix, int row, int byte,
                                          uint32_t barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
-          "r"(to), "l"(&map), "r"(byte), "r"(row), "r"(matrix), "r"(barrier)
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], "
+      "[%5];" ::"r"(to),
+      "l"(&map), "r"(byte), "r"(row), "r"(matrix), "r"(barrier)
       : "memory");
 }
 

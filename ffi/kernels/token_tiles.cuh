@@ -54,7 +54,8 @@ class TokenTiles {
  private:
   static __device__ uint32_t threads() { return blockDim.x * blockDim.y * blockDim.z; }
 
-  // Fills the table. A warp takes 32 groups at a time, and sums the earlier ones too, so as not to wait for others.
+  // Fills the table. A warp takes 32 groups at a time, and sums the earlier ones too, so as not to wait for
+  // others.
   __device__ void accumulate(const int32_t* sizes) {
     const uint32_t lane = threadIdx.x % 32, most_tiles = m_ / tile_ + groups_;
     auto add = [&](uint2 a, uint2 b) { return uint2{min(a.x + b.x, m_), min(a.y + b.y, most_tiles)}; };
@@ -79,7 +80,8 @@ class TokenTiles {
       for (int distance = 1; distance < 32; distance *= 2) {
         const uint2 below = {__shfl_up_sync(~0u, own.x, distance), __shfl_up_sync(~0u, own.y, distance)};
         if (lane >= distance) own = add(own, below);
-        earlier = add(earlier, {__shfl_xor_sync(~0u, earlier.x, distance), __shfl_xor_sync(~0u, earlier.y, distance)});
+        earlier = add(earlier,
+                      {__shfl_xor_sync(~0u, earlier.x, distance), __shfl_xor_sync(~0u, earlier.y, distance)});
       }
       if (g < groups_) before_[g + 1] = add(earlier, own);
     }

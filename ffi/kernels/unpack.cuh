@@ -15,7 +15,6 @@
 
 #include "kernels/ptx_sm80.cuh"
 
-
 namespace nvfp4 {
 
 // Picks four bytes of (a, b). A selector nibble with its top bit set gives the chosen byte's sign, 8 times.
@@ -64,12 +63,14 @@ struct Unpack<__nv_bfloat16> {
 
   static __device__ uint32_t selector(uint32_t byte) { return byte * 0x1111; }
 
-  // out[i] = the two codes in the selected byte of words[i]. Of two copies of the byte, one keeps its low code and
-  // one its high code. The product moves both to their places, and the sum carries their signs to the top.
+  // out[i] = the two codes in the selected byte of words[i]. Of two copies of the byte, one keeps its low
+  // code and one its high code. The product moves both to their places, and the sum carries their signs to
+  // the top.
   static __device__ __forceinline__ void adjacent(uint4 words, uint32_t selector, uint32_t (&out)[4]) {
     const uint32_t w[4] = {words.x, words.y, words.z, words.w};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) out[i] = ((pick_bytes(w[i], 0, selector) & 0x00F0000F) * 0x44 + 0x60007E00) & kCodeBits;
+    for (int i = 0; i < 4; ++i)
+      out[i] = ((pick_bytes(w[i], 0, selector) & 0x00F0000F) * 0x44 + 0x60007E00) & kCodeBits;
   }
 };
 
@@ -84,8 +85,8 @@ struct Unpack<__half> {
     return __hmul2(bit_cast<Pair>(bytes << 7), bit_cast<Pair>(0x78007800u));
   }
 
-  // out[i] = codes (i, i + 4) of `word`. A code fits in a float16's high byte, so four move at once: to bits 1
-  // to 4 of their bytes, from where a sum carries the signs to bit 7.
+  // out[i] = codes (i, i + 4) of `word`. A code fits in a float16's high byte, so four move at once: to bits
+  // 1 to 4 of their bytes, from where a sum carries the signs to bit 7.
   static __device__ __forceinline__ void strided(uint32_t word, uint32_t (&out)[4]) {
     const uint32_t even = pinned((word & 0x0F0F0F0F) * 2 + 0x70707070);
     const uint32_t odd = pinned(((word & 0xF0F0F0F0) >> 3) + 0x70707070);

@@ -1,6 +1,7 @@
 // From the wgmma kernel's sums to y, through the cluster's shared memory where K is split.
 //
-// A fragment is a lane's four sums for eight tokens: rows 2g and 2g + 1 of its warp, and tokens 2t and 2t + 1.
+// A fragment is a lane's four sums for eight tokens: rows 2g and 2g + 1 of its warp, and tokens 2t and 2t
+// + 1.
 #pragma once
 
 #include <type_traits>
@@ -39,7 +40,8 @@ class Writer {
       uint32_t* const y = static_cast<uint32_t*>(problem.y) + origin / 2 + uint64_t{t} * n;
       const int count = tokens_.count - 2 * t;
       auto store = [&](int token, float left, float right) {
-        if (token < count) y[uint64_t{n / 2} * token] = round_pair(kType, even(left * kUnit), odd(right * kUnit));
+        if (token < count)
+          y[uint64_t{n / 2} * token] = round_pair(kType, even(left * kUnit), odd(right * kUnit));
       };
 #pragma unroll kUnroll
       for (int i = first; i < end; i += stride) {
@@ -50,8 +52,8 @@ class Writer {
     }
     const int columns = n - column_;
     auto store = [&](int token, float left, float right) {
-      store_results(problem, origin + uint64_t(token) * n, 1, token < tokens_.count ? columns : 0, even(left * kUnit),
-                    odd(right * kUnit));
+      store_results(problem, origin + uint64_t(token) * n, 1, token < tokens_.count ? columns : 0,
+                    even(left * kUnit), odd(right * kUnit));
     };
 #pragma unroll kUnroll
     for (int i = first; i < end; i += stride) {
@@ -74,7 +76,9 @@ class Writer {
 struct Team {
   int first, place;
 
-  __device__ Team(const Parameters& p, int warp) : place(p.split > 1 ? uint32_t(warp) % p.split : 0) { first = warp - place; }
+  __device__ Team(const Parameters& p, int warp) : place(p.split > 1 ? uint32_t(warp) % p.split : 0) {
+    first = warp - place;
+  }
 
   // The warp whose rows this one writes. In the last team there may be none such.
   __device__ int source(const Parameters& p) const { return p.split > 1 ? first + rank() : first; }
@@ -82,8 +86,9 @@ struct Team {
 
 // The rings become the inbox, [team][sending block][fragment], once no block reads its own any more.
 template <class T, class S, class Fragment>
-__device__ __forceinline__ void exchange_and_write(const Parameters& p, Tile tile, Team team, const Writer<T>& writer,
-                                                   uint32_t ring, Fragment fragment) {
+__device__ __forceinline__ void exchange_and_write(const Parameters& p, Tile tile, Team team,
+                                                   const Writer<T>& writer, uint32_t ring,
+                                                   Fragment fragment) {
   constexpr int kFragments = S::kSums / 4, kFragmentBytes = 512;
   const int split = p.split, fragments = ceil_div<uint32_t>(tile.tokens.count * p.terms, 8);
   const uint32_t inbox = ring + team.first * kFragments * kFragmentBytes + threadIdx.x % 32 * 16;
@@ -104,7 +109,9 @@ __device__ __forceinline__ void exchange_and_write(const Parameters& p, Tile til
   barrier_wait<Scope::kCluster>(barrier, 0);
   if (team.source(p) >= S::kWarps) return;
 
-  auto term = [&](int from, int i) { return shared_at<float4>(inbox + (from * kFragments + i) * kFragmentBytes); };
+  auto term = [&](int from, int i) {
+    return shared_at<float4>(inbox + (from * kFragments + i) * kFragmentBytes);
+  };
   writer.template write<1>(team.place, min(split, S::kWarps - team.first), fragments, [&](int i) {
     float4 sum = term(0, i) + term(1, i);
 #pragma unroll 1

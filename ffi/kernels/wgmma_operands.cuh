@@ -1,8 +1,8 @@
 // A lane's A operands for the wgmma kernel, from a chunk of weights in shared memory.
 //
-// There, piece i of row r lies at 16 x (i ^ r % 8) in its line, and the scales follow the codes. Lane g,t has rows
-// 2g and 2g + 1 of its warp's 16. `unpack` takes a chunk in order, a batch of MMAs at a time: a[r][2b] and
-// a[r][2b + 1] are row r's registers for the MMA of scale block `block` + b.
+// There, piece i of row r lies at 16 x (i ^ r % 8) in its line, and the scales follow the codes. Lane g,t has
+// rows 2g and 2g + 1 of its warp's 16. `unpack` takes a chunk in order, a batch of MMAs at a time: a[r][2b]
+// and a[r][2b + 1] are row r's registers for the MMA of scale block `block` + b.
 #pragma once
 
 #include <type_traits>
@@ -37,7 +37,8 @@ class WholeBlocks {
         uint32_t codes[4];
         Unpack<T>::strided(word ? words.y : words.x, codes);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) a[r][4 * word + i] = times_scale(codes[i], scales_[r][step / 2], step % 2);
+        for (int i = 0; i < 4; ++i)
+          a[r][4 * word + i] = times_scale(codes[i], scales_[r][step / 2], step % 2);
       }
     }
   }
@@ -70,7 +71,8 @@ class EveryBlock {
       }
       if (block % 4 == 0) {
 #pragma unroll
-        for (int i = 0; i < 2; ++i) scales_[r][i] = bit_cast<Pair>(__shfl_sync(~0u, own_[r][i], block / 4, 4));
+        for (int i = 0; i < 2; ++i)
+          scales_[r][i] = bit_cast<Pair>(__shfl_sync(~0u, own_[r][i], block / 4, 4));
       }
 #pragma unroll
       for (int b = 0; b < S::kBatch; b += 2) {
@@ -78,7 +80,8 @@ class EveryBlock {
         uint32_t codes[4];
         Unpack<T>::adjacent(words, selector_, codes);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) a[r][2 * b + i] = times_scale(codes[i], scales_[r][i / 2], (block + b) / 2 % 2);
+        for (int i = 0; i < 4; ++i)
+          a[r][2 * b + i] = times_scale(codes[i], scales_[r][i / 2], (block + b) / 2 % 2);
       }
     }
   }

@@ -1,4 +1,5 @@
-// The wgmma kernel's first warpgroup: one warp fills the rings, and for narrow tiles the other three reorder x.
+// The wgmma kernel's first warpgroup: one warp fills the rings, and for narrow tiles the other three reorder
+// x.
 #pragma once
 
 #include "kernels/cluster_sm90.cuh"
@@ -14,8 +15,10 @@ constexpr int kReorderingWarps = 3;
 
 // A chunk's scales where TMA cannot fetch them: four bytes a lane.
 template <class S>
-__device__ __forceinline__ void copy_scales(const MatmulProblem& problem, Tile tile, uint32_t chunk, uint32_t to) {
-  const uint32_t lane = threadIdx.x % 32, pitch = problem.k / 16, byte = chunk * kChunkScaleBytes + lane % 4 * 4;
+__device__ __forceinline__ void copy_scales(const MatmulProblem& problem, Tile tile, uint32_t chunk,
+                                            uint32_t to) {
+  const uint32_t lane = threadIdx.x % 32, pitch = problem.k / 16,
+                 byte = chunk * kChunkScaleBytes + lane % 4 * 4;
   const int rows = byte < pitch ? int(problem.n) - tile.first_row - int(lane / 4) : 0;
   const uint32_t first = tile.tokens.group * uint32_t(problem.n) + tile.first_row + lane / 4;
   const uint8_t* from = problem.block_scales + (uint64_t{first} * pitch + byte);
@@ -30,8 +33,8 @@ __device__ __forceinline__ void copy_scales(const MatmulProblem& problem, Tile t
 
 // A whole warp calls this, for a stage that is empty.
 template <class S>
-__device__ __forceinline__ void request_stage(const Parameters& p, const TensorMaps& maps, uint32_t ring, Cursor at,
-                                              Tile tile, uint32_t chunk, int part) {
+__device__ __forceinline__ void request_stage(const Parameters& p, const TensorMaps& maps, uint32_t ring,
+                                              Cursor at, Tile tile, uint32_t chunk, int part) {
   const uint32_t full = stage_barriers(ring, at.stage) + kFull;
   const uint32_t codes = ring + p.chunk_ring + at.chunk_slot * S::kChunkBytes;
   if (part == 0 && !p.boxed_scales) {
@@ -45,7 +48,8 @@ __device__ __forceinline__ void request_stage(const Parameters& p, const TensorM
   if (part == 0) {
     load_box(codes, maps.codes, group, tile.first_row, chunk * kChunkCodeBytes, full);
     if (p.boxed_scales) {
-      load_box(codes + S::kCodeBytes, maps.block_scales, group, tile.first_row, chunk * kChunkScaleBytes, full);
+      load_box(codes + S::kCodeBytes, maps.block_scales, group, tile.first_row, chunk * kChunkScaleBytes,
+               full);
     }
   }
 #pragma unroll
@@ -53,14 +57,16 @@ __device__ __forceinline__ void request_stage(const Parameters& p, const TensorM
     const uint32_t to = ring + at.stage * S::kStageBytes + box * S::kBoxBytes;
     const int byte = 2 * (chunk * kChunkK + part * S::kStageK) + box * kLineBytes;
     if (p.paired) {
-      load_box_for_pair(to + rank() * S::kBoxBytes / 2, maps.x, 0, first_token + rank() * S::kSums, byte, full);
+      load_box_for_pair(to + rank() * S::kBoxBytes / 2, maps.x, 0, first_token + rank() * S::kSums, byte,
+                        full);
     } else {
       load_box(to, maps.x, 0, first_token, byte, full);
     }
   }
 }
 
-// The warp that set up the first stage's barriers calls this: the producer takes half a microsecond to get as far.
+// The warp that set up the first stage's barriers calls this: the producer takes half a microsecond to get as
+// far.
 template <class S>
 __device__ __forceinline__ void request_first_stage(const Parameters& p, const TensorMaps& maps,
                                                     const Schedule<S>& schedule, uint32_t ring) {
@@ -69,11 +75,11 @@ __device__ __forceinline__ void request_first_stage(const Parameters& p, const T
   request_stage<S>(p, maps, ring, Cursor{}, schedule[blockIdx.y], first_chunk(p), 0);
 }
 
-// Requests all the other stages. While the ring first fills, only a few are on their way at once: memory answers
-// in no order, and the later ones would hold up those that are needed first.
+// Requests all the other stages. While the ring first fills, only a few are on their way at once: memory
+// answers in no order, and the later ones would hold up those that are needed first.
 template <class S>
-__device__ __forceinline__ void produce(const Parameters& p, const TensorMaps& maps, const Schedule<S>& schedule,
-                                        uint32_t ring) {
+__device__ __forceinline__ void produce(const Parameters& p, const TensorMaps& maps,
+                                        const Schedule<S>& schedule, uint32_t ring) {
   constexpr uint32_t kWindow = S::kParts + 1;
   Cursor at;
   bool filling = true;
@@ -93,11 +99,13 @@ __device__ __forceinline__ void produce(const Parameters& p, const TensorMaps& m
   });
 }
 
-// Puts each stage of x, in place, in the order of Unpack::strided. A warp takes eight lines at a time, and a lane
-// the 16 columns that it would hold as B fragments.
+// Puts each stage of x, in place, in the order of Unpack::strided. A warp takes eight lines at a time, and a
+// lane the 16 columns that it would hold as B fragments.
 template <class S>
-__device__ __forceinline__ void reorder(const Parameters& p, const Schedule<S>& schedule, uint32_t ring, int warp) {
-  constexpr int kAtomBytes = 8 * kLineBytes, kAtoms = S::kStageBytes / kAtomBytes, kLast = kReorderingWarps - 1;
+__device__ __forceinline__ void reorder(const Parameters& p, const Schedule<S>& schedule, uint32_t ring,
+                                        int warp) {
+  constexpr int kAtomBytes = 8 * kLineBytes, kAtoms = S::kStageBytes / kAtomBytes,
+                kLast = kReorderingWarps - 1;
   const uint32_t lane = threadIdx.x % 32;
   const uint32_t from = lane / 4 * kLineBytes + (lane % 4 * 2 ^ lane / 4) * 16;
   const uint32_t to = lane % 8 * kLineBytes + (lane / 8 ^ lane % 8) * 16;
@@ -108,7 +116,9 @@ __device__ __forceinline__ void reorder(const Parameters& p, const Schedule<S>& 
       const uint32_t barriers = stage_barriers(ring, at.stage);
       const uint32_t first = ring + at.stage * S::kStageBytes + warp * kAtomBytes;
       auto exists = [&](int atom) { return atom + kLast < kAtoms || atom + warp < kAtoms; };
-      auto read = [&](int atom, int word) { return shared_at<uint4>(first + (from ^ word * 16) + atom * kAtomBytes); };
+      auto read = [&](int atom, int word) {
+        return shared_at<uint4>(first + (from ^ word * 16) + atom * kAtomBytes);
+      };
       barrier_wait(barriers + kFull, at.parity);
       uint4 next[2] = {read(0, 0), read(0, 1)};
 #pragma unroll
@@ -116,7 +126,8 @@ __device__ __forceinline__ void reorder(const Parameters& p, const Schedule<S>& 
         if (!exists(atom)) break;
         uint32_t pairs[2][4];
         interleave(next[0], pairs[0]), interleave(next[1], pairs[1]);
-        if (const int later = atom + kReorderingWarps; exists(later)) next[0] = read(later, 0), next[1] = read(later, 1);
+        if (const int later = atom + kReorderingWarps; exists(later))
+          next[0] = read(later, 0), next[1] = read(later, 1);
         __syncwarp();
         store_fragments(first + to + atom * kAtomBytes, pairs[0]);
         store_fragments(first + (to ^ 64) + atom * kAtomBytes, pairs[1]);

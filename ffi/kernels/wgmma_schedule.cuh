@@ -16,8 +16,8 @@ constexpr int kLineBytes = 128;  // A row of a swizzled box: 64 columns of x, or
 // Each 64 bytes of these cost the first thread that reads them a cache miss, so they are in the order of use.
 struct Parameters {
   uint32_t row_tiles, dense_token_tiles;  // Tiles are a cluster's.
-  uint32_t chunks_each, extra_chunks;                  // How K is dealt to the blocks that split it.
-  uint32_t chunk_ring;                                 // Offset from the ring of x.
+  uint32_t chunks_each, extra_chunks;     // How K is dealt to the blocks that split it.
+  uint32_t chunk_ring;                    // Offset from the ring of x.
   uint32_t tile_tokens;
   uint8_t terms;  // Rows of x for each token: 2 for float32.
   uint8_t split, stages, chunk_slots;
@@ -47,7 +47,8 @@ struct Shape {
   static constexpr int kConsumerRegisters =
       (kLaunchRegisters * (kWarpgroups + 1) - kProducerRegisters) / kWarpgroups / 8 * 8;
 
-  // MMAs to a commit. Two batches of A operands are alive at a time, so it is fewer where registers are short.
+  // MMAs to a commit. Two batches of A operands are alive at a time, so it is fewer where registers are
+  // short.
   static constexpr int kBatch = kReordersX || kConsumerRegisters - kSums >= 80 ? 4 : 2;
 };
 
@@ -60,7 +61,9 @@ __device__ __forceinline__ uint32_t first_chunk(const Parameters& p, uint32_t la
   return share * p.chunks_each + min(share, p.extra_chunks);
 }
 
-__device__ __forceinline__ uint32_t chunk_count(const Parameters& p) { return first_chunk(p, 1) - first_chunk(p); }
+__device__ __forceinline__ uint32_t chunk_count(const Parameters& p) {
+  return first_chunk(p, 1) - first_chunk(p);
+}
 
 struct Tile {
   TokenTile tokens;

@@ -1,7 +1,7 @@
 // y = x * dequantize(w)^T + bias on Hopper's warpgroup MMA, dense or grouped.
 //
-// Weights are unpacked straight into the MMA's A registers. Tokens are its columns, which it reads from shared
-// memory.
+// Weights are unpacked straight into the MMA's A registers. Tokens are its columns, which it reads from
+// shared memory.
 //
 //   who        owns                                                                          in wgmma_*.cuh
 //   cluster    a tile of `tokens` rows of x by `warpgroups` x 64 weight rows; without split  schedule
@@ -9,7 +9,8 @@
 //   block      an even share of the tile's K; or, with multicast, one of two tiles that
 //              share x
 //   producer   one warp, which keeps a ring of stages full, across tiles too                 producer
-//   consumer   warp w: weight rows 16w to 16w + 15                                           operands, epilogue
+//   consumer   warp w: weight rows 16w to 16w + 15                                           operands,
+//   epilogue
 #include "kernels/launch.cuh"
 #include "kernels/tensor_core.h"
 #include "kernels/wgmma_epilogue.cuh"
@@ -63,7 +64,8 @@ __device__ __forceinline__ uint32_t multiply(const Parameters& p, uint32_t ring,
 }
 
 template <class T, class S>
-__device__ __forceinline__ void consume(const Parameters& p, const Schedule<S>& schedule, uint32_t ring, int warp) {
+__device__ __forceinline__ void consume(const Parameters& p, const Schedule<S>& schedule, uint32_t ring,
+                                        int warp) {
   Cursor at;
   schedule.for_each_tile([&](Tile tile) {
     const Team team(p, warp);
@@ -75,7 +77,9 @@ __device__ __forceinline__ void consume(const Parameters& p, const Schedule<S>& 
     const Writer<T> writer(p, tile, team.source(p));
     wgmma_wait<0>();
     fence_sums(sums);
-    auto fragment = [&](int i) { return float4{sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]}; };
+    auto fragment = [&](int i) {
+      return float4{sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+    };
     if (p.split > 1) return exchange_and_write<T, S>(p, tile, team, writer, ring, fragment);
     release(p, held);
     writer.template write<S::kSums / 4>(0, 1, S::kSums / 4, fragment);
@@ -121,7 +125,8 @@ __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
   } else {
     take_registers<S::kConsumerRegisters>();
     consume<T, S>(p, schedule, ring, warp);
-    if (p.paired) cluster_arrive(), cluster_wait();  // The other block's releases must find this one still here.
+    if (p.paired)
+      cluster_arrive(), cluster_wait();  // The other block's releases must find this one still here.
   }
 }
 
@@ -157,12 +162,16 @@ Parameters parameters_for(const MatmulProblem& problem, const WgmmaTiling& tilin
 
 cudaError_t make_tensor_maps(const Parameters& p, const WgmmaTiling& tiling, TensorMaps* maps) {
   const MatmulProblem& problem = p.problem;
-  const Boxes x = {problem.x, 1, problem.m * p.terms, problem.k * 2, tiling.tokens / tiling.multicast, kLineBytes};
-  const Boxes codes = {problem.codes, problem.groups, problem.n, problem.k / 2, tiling.rows(), kChunkCodeBytes};
-  const Boxes scales = {problem.block_scales, problem.groups, problem.n, problem.k / 16, tiling.rows(), kChunkScaleBytes};
+  const Boxes x = {problem.x, 1, problem.m * p.terms, problem.k * 2, tiling.tokens / tiling.multicast,
+                   kLineBytes};
+  const Boxes codes = {problem.codes, problem.groups, problem.n,
+                       problem.k / 2, tiling.rows(),  kChunkCodeBytes};
+  const Boxes scales = {problem.block_scales, problem.groups, problem.n,
+                        problem.k / 16,       tiling.rows(),  kChunkScaleBytes};
   if (auto status = make_tensor_map(x, &maps->x)) return status;
   if (auto status = make_tensor_map(codes, &maps->codes)) return status;
-  return make_tensor_map(p.boxed_scales ? scales : codes, &maps->block_scales);  // Even unused, it is prefetched.
+  return make_tensor_map(p.boxed_scales ? scales : codes,
+                         &maps->block_scales);  // Even unused, it is prefetched.
 }
 
 }  // namespace
@@ -175,10 +184,11 @@ cudaError_t launch_wgmma(const MatmulProblem& problem, const WgmmaTiling& tiling
   TensorMaps maps;
   if (auto status = make_tensor_maps(p, tiling, &maps)) return status;
 
-  const auto kernel = problem.x_type == DType::kF16 ? kernel_for<__half>(tiling) : kernel_for<__nv_bfloat16>(tiling);
+  const auto kernel =
+      problem.x_type == DType::kF16 ? kernel_for<__half>(tiling) : kernel_for<__nv_bfloat16>(tiling);
   const int cluster_blocks = tiling.split * tiling.multicast;
-  const Grid grid = {dim3(cluster_blocks, tiling.clusters), cluster_blocks, dim3(128 * (tiling.warpgroups + 1)),
-                     tiling.shared_bytes(stages, groups)};
+  const Grid grid = {dim3(cluster_blocks, tiling.clusters), cluster_blocks,
+                     dim3(128 * (tiling.warpgroups + 1)), tiling.shared_bytes(stages, groups)};
   return launch_clusters(kernel, grid, stream, p, maps);
 }
 

@@ -10,16 +10,17 @@ constexpr int kReservedBytes = 1024;  // Of shared memory, which CUDA keeps for 
 // Microseconds. A step is one warp's work on one chunk of one tile.
 constexpr double kLaunch = 2.14;
 constexpr double kGroupTable = 2.5;
-constexpr double kUnpackStep = 0.207;       // Of a quarter of an SM.
-constexpr double kMultiplyStep = 0.036;     // Likewise, for each term of 8 tokens.
-constexpr double kStepLatency = 0.71;       // Of a warp that nothing holds up.
-constexpr double kChunkOfToken = 0.0051;    // To bring 512 bytes of x to a warp.
-constexpr double kFinishToken = 0.0048;     // For each tile.
-constexpr double kBetweenPasses = 0.64;     // Other blocks on the SM fill it.
+constexpr double kUnpackStep = 0.207;     // Of a quarter of an SM.
+constexpr double kMultiplyStep = 0.036;   // Likewise, for each term of 8 tokens.
+constexpr double kStepLatency = 0.71;     // Of a warp that nothing holds up.
+constexpr double kChunkOfToken = 0.0051;  // To bring 512 bytes of x to a warp.
+constexpr double kFinishToken = 0.0048;   // For each tile.
+constexpr double kBetweenPasses = 0.64;   // Other blocks on the SM fill it.
 constexpr double kPairExchange = 0.22;
-constexpr double kReadRate = 33.5e3;        // Bytes, for each SM.
+constexpr double kReadRate = 33.5e3;  // Bytes, for each SM.
 
-// Requests for weights wait in L1, which is what shared memory leaves. With 16 warps they need this much of it.
+// Requests for weights wait in L1, which is what shared memory leaves. With 16 warps they need this much of
+// it.
 constexpr double kCacheWanted = 64 << 10, kSlowdownWithoutCache = 0.32;
 
 int64_t row_tiles(const Workload& work) { return ceil_div<int64_t>(work.n, kTileRows); }
@@ -27,20 +28,24 @@ int64_t row_tiles(const Workload& work) { return ceil_div<int64_t>(work.n, kTile
 double microseconds(const Workload& work, const MmaTiling& t, const Target& target) {
   const int terms = terms_of(work.x_type), tile_warps = t.warps / t.k_warps;
   const double token_count = token_tiles(work, t.tokens);
-  const double share = row_tiles(work) * (work.groups ? token_count : 1) / t.clusters, tiles = std::ceil(share);
+  const double share = row_tiles(work) * (work.groups ? token_count : 1) / t.clusters,
+               tiles = std::ceil(share);
   const double blocks = std::ceil(t.clusters * t.split * (work.groups ? 1 : token_count) / target.sm_count);
   const double changes_of_group = work.groups ? std::min(tiles - 1, tiles / row_tiles(work)) : 0;
   const double passes = std::ceil(tiles / t.pass_tiles) + changes_of_group;
 
   // The first block of a cluster has the most chunks. A warp with none works as if it had one.
-  const int64_t chunks = ceil_div<int64_t>(work.k, kChunkK), sweeps = ceil_div<int64_t>(chunks, t.split * t.k_warps);
+  const int64_t chunks = ceil_div<int64_t>(work.k, kChunkK),
+                sweeps = ceil_div<int64_t>(chunks, t.split * t.k_warps);
   const int64_t last_sweep = std::min<int64_t>(t.k_warps, chunks - (sweeps - 1) * t.split * t.k_warps);
   const double own_chunks = std::max<int64_t>(t.k_warps, (sweeps - 1) * t.k_warps + last_sweep);
 
   const double sm_tiles = work.groups ? blocks * tiles : std::ceil(blocks * share);
-  const double issue = sm_tiles * own_chunks / 4 * (kUnpackStep + kMultiplyStep * ceil_div(t.tokens, 8) * terms);
+  const double issue =
+      sm_tiles * own_chunks / 4 * (kUnpackStep + kMultiplyStep * ceil_div(t.tokens, 8) * terms);
   const double latency = sweeps * passes * std::ceil(tiles / passes / tile_warps - 0.01) * kStepLatency;
-  const double resident = std::min<double>(blocks, MmaTiling::resident_warps(t.tokens, work.x_type) / t.warps);
+  const double resident =
+      std::min<double>(blocks, MmaTiling::resident_warps(t.tokens, work.x_type) / t.warps);
   const double cache = target.shared_memory + kReservedBytes -
                        resident * (t.shared_bytes(work.x_type, work.groups) + kReservedBytes);
   const double starved = std::max(0.0, 1 - cache / kCacheWanted) * resident * t.warps / 16;
@@ -85,7 +90,8 @@ std::string obstacle(const Workload& work, const MmaTiling& t, const Target& tar
       t.warps > MmaTiling::resident_warps(t.tokens, work.x_type)) {
     return "no block has those warps";
   }
-  if (t.pass_tiles < 1 || t.pass_tiles > 2 * t.warps) return "a pass must have from one tile to a row a thread";
+  if (t.pass_tiles < 1 || t.pass_tiles > 2 * t.warps)
+    return "a pass must have from one tile to a row a thread";
   if (t.clusters < 1 || t.clusters > 65535 || (!work.groups && t.clusters > row_tiles(work))) {
     return "every cluster must have a tile";
   }

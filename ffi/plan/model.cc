@@ -12,13 +12,15 @@ double busy_groups(const Workload& work) {
 std::string shape_obstacle(const Workload& work, int step_k) {
   using std::to_string;
   if (work.k % step_k) return "K = " + to_string(work.k) + " is not a multiple of " + to_string(step_k);
-  if (work.groups > kMaxGroups) return to_string(work.groups) + " groups are more than " + to_string(kMaxGroups);
+  if (work.groups > kMaxGroups)
+    return to_string(work.groups) + " groups are more than " + to_string(kMaxGroups);
   if (std::min({work.m, work.n, work.k}) < 1 || work.groups < 0) return "the product is empty";
 
   // Rows, columns and tiles are counted in 32 bits, with room to round up. No tile is smaller than 2 x 16.
   constexpr int64_t kLimit = int64_t{1} << 29;
-  const bool fits = std::max({work.m, work.n, work.k}) <= kLimit && work.groups * work.n <= kLimit &&
-                    (work.groups ? work.m / 2 + work.groups : work.m / 8 + 1) * (work.n / 16 + 1) <= 8 * kLimit - 1;
+  const bool fits =
+      std::max({work.m, work.n, work.k}) <= kLimit && work.groups * work.n <= kLimit &&
+      (work.groups ? work.m / 2 + work.groups : work.m / 8 + 1) * (work.n / 16 + 1) <= 8 * kLimit - 1;
   return fits ? "" : "the product has too many rows, columns or tiles for 32-bit counters";
 }
 
@@ -39,10 +41,12 @@ double read_microseconds(const Workload& work, const Target& target, double rate
 }
 
 double dequantize_microseconds(const Workload& work, const Target& target) {
-  constexpr double kLaunches = 6, kBytes = 30e3, kMultiplyAdds = 2.85e6;  // Rates are for an SM and a microsecond.
+  constexpr double kLaunches = 6, kBytes = 30e3,
+                   kMultiplyAdds = 2.85e6;  // Rates are for an SM and a microsecond.
   const double weights = double(work.n) * work.k / target.sm_count, bytes = weights * size_of(work.x_type);
   const double expand = read_microseconds(work, target, kBytes) + bytes / kBytes;
-  return kLaunches + expand + overlapped(4, {bytes / kBytes, weights * work.m * terms_of(work.x_type) / kMultiplyAdds});
+  return kLaunches + expand +
+         overlapped(4, {bytes / kBytes, weights * work.m * terms_of(work.x_type) / kMultiplyAdds});
 }
 
 }  // namespace nvfp4

@@ -1,10 +1,11 @@
 // Which tilings of the tensor-core kernels can run a problem on a GPU, and how long each should take.
 //
-// Pure functions of shapes, with no CUDA: Python ranks the tilings while it lowers a call, handlers check the one
-// they are given, and tests do both without a GPU.
+// Pure functions of shapes, with no CUDA: Python ranks the tilings while it lowers a call, handlers check the
+// one they are given, and tests do both without a GPU.
 //
-// The estimates are in microseconds on an H200, whose measurements their constants were fitted to. Another GPU
-// counts as an H200 with its number of SMs and bandwidth to match. That ranks tilings, and predicts no time.
+// The estimates are in microseconds on an H200, whose measurements their constants were fitted to. Another
+// GPU counts as an H200 with its number of SMs and bandwidth to match. That ranks tilings, and predicts no
+// time.
 #pragma once
 
 #include <cstdint>

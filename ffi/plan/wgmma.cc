@@ -22,8 +22,8 @@ constexpr double kExchange = 0.44, kExchangeWithBlock = 0.086, kSendToken = 0.00
 
 constexpr double kReadRate = 24.3e3, kCacheRate = 69.4e3;  // Bytes from memory and from L2, for each SM.
 
-// How many clusters run at once. A cluster stays within a GPC, of about 16 SMs, and on an H200 an eleventh of the
-// SMs take no cluster of more than two.
+// How many clusters run at once. A cluster stays within a GPC, of about 16 SMs, and on an H200 an eleventh of
+// the SMs take no cluster of more than two.
 int resident_clusters(int blocks, const Target& target) {
   if (blocks <= 2) return std::max(target.sm_count / blocks, 1);
   const int sms = target.sm_count * 10 / 11;
@@ -40,16 +40,17 @@ double microseconds(const Workload& work, const WgmmaTiling& t, const Target& ta
   const double clusters = std::min<double>(tiles, resident_clusters(t.split * t.multicast, target));
   const double waves = std::ceil(tiles / clusters), busy = clusters * t.split * t.multicast / target.sm_count;
 
-  const double unpack = kChunkLatency + area * kUnpackDelayOfToken +
-                        (t.reorders_x() ? t.warpgroups * kUnpackReordered + t.tokens * kReorderToken
-                                        : t.warpgroups * kUnpack);
+  const double unpack =
+      kChunkLatency + area * kUnpackDelayOfToken +
+      (t.reorders_x() ? t.warpgroups * kUnpackReordered + t.tokens * kReorderToken : t.warpgroups * kUnpack);
   const double fetch = busy * (t.tokens * kChunkK * 2 / t.multicast + t.chunk_bytes()) / kCacheRate;
   const double chunk = overlapped(8, {unpack, area * kMultiplyToken, fetch}) +
                        (work.k % kChunkK ? t.warpgroups * kCopyScales : 0);
   const double chunks = waves * ceil_div<int64_t>(ceil_div<int64_t>(work.k, kChunkK), t.split);
 
   double finish = area * kWriteToken + (work.groups ? kFindGroup : 0);
-  if (t.split > 1) finish += kExchange + t.split * kExchangeWithBlock + area * kSendToken * (t.split - 1) / t.split;
+  if (t.split > 1)
+    finish += kExchange + t.split * kExchangeWithBlock + area * kSendToken * (t.split - 1) / t.split;
   return kLaunch + (work.groups ? kGroupTable : 0) + (t.multicast - 1) * kMulticastSetup +
          overlapped(8, {chunks * chunk, read_microseconds(work, target, kReadRate)}) + waves * finish;
 }
@@ -70,13 +71,15 @@ std::string obstacle(const Workload& work, const WgmmaTiling& t, const Target& t
   if (!std::count(std::begin(kCompiled), std::end(kCompiled), std::pair(t.tokens, t.warpgroups))) {
     return "no kernel has that tile";
   }
-  if (t.multicast != 1 && (t.multicast != 2 || t.split != 1)) return "x is shared by two blocks at most, unsplit";
+  if (t.multicast != 1 && (t.multicast != 2 || t.split != 1))
+    return "x is shared by two blocks at most, unsplit";
   if (t.clusters < 1 || t.clusters > 65535) return "the grid must have from 1 to 65,535 clusters";
   if (t.split == 1) return "";
   if (t.split < 1 || t.split > WgmmaTiling::kMaxSplit || t.split > ceil_div<int64_t>(work.k, kChunkK)) {
     return "K is split over eight blocks at most, with a chunk each";
   }
-  if (work.groups || t.clusters != tile_count(work, t)) return "split K takes a cluster for each tile of a dense product";
+  if (work.groups || t.clusters != tile_count(work, t))
+    return "split K takes a cluster for each tile of a dense product";
   return t.inbox_bytes() > t.ring_bytes(t.stages(0)) ? "the blocks' sums need more shared memory" : "";
 }
 

@@ -11,7 +11,6 @@ Blocks are visited whole, those with the largest inputs first. Each candidate sc
 columns, and the one with the least loss stays.
 """
 
-import os
 from typing import NamedTuple
 
 import jax
@@ -25,10 +24,8 @@ from jax_nvfp4._array import BLOCK_SIZE, LARGEST_SCALE_BYTE, NVFP4Array, block_c
 
 # The sampling noise in H falls as sqrt(K / rows), and so does the damping that gave the least error on
 # held-out text. GPTQ's usual 1 % overfits a few thousand tokens.
-_DAMPING = float(os.environ.get("XD", 0.75))
+_DAMPING = 0.75
 _LEAST_DAMPING = 0.01
-_CLIP = float(os.environ.get("XC", 1e9))
-_ALPHA = float(os.environ.get("XA", 1))
 
 
 class Statistics(NamedTuple):
@@ -56,16 +53,14 @@ def accumulate(statistics: Statistics, z: jax.Array, x: jax.Array | None) -> Sta
     """Adds inputs `z [..., K]`, and the dense model's `x` for the same rows if there is one."""
     z = z.reshape(-1, z.shape[-1]).astype(jnp.float32)
     drift, largest = statistics.drift, _reference.largest_magnitude(z if x is None else x, None)  # type: ignore[arg-type]
-    n = _squared_norms(z)
-    wt = jnp.minimum(1, _CLIP * jnp.median(n) / jnp.maximum(n, 1e-30))
     if x is not None:
         x = x.reshape(z.shape).astype(jnp.float32)
         # A model that routes tokens may put different ones in the same row of the two runs. Such a row is no
         # nearer to its partner than to a neighbour, and fitting it would only shrink the weights.
         paired = 2 * _squared_norms(x - z) < _squared_norms(x - jnp.roll(z, 1, axis=0))
-        drift += jnp.matmul(z.T, wt * jnp.where(paired, x - z, 0), precision="highest")
+        drift += jnp.matmul(z.T, jnp.where(paired, x - z, 0), precision="highest")
     return Statistics(
-        statistics.hessian + jnp.matmul(z.T, wt * z, precision="highest"),
+        statistics.hessian + jnp.matmul(z.T, z, precision="highest"),
         drift,
         statistics.rows + jnp.any(z != 0, axis=-1).sum(dtype=jnp.int32),
         jnp.where(jnp.isfinite(largest), jnp.maximum(statistics.largest, largest), jnp.nan),
@@ -89,7 +84,7 @@ def gptq(matrix: jax.Array, statistics: Statistics, scale: jax.Array) -> NVFP4Ar
         pull = (statistics.drift / unit) @ columns
         columns, pull = (jnp.pad(a, ((0, padding), (0, 0)))[order] for a in (columns, pull))
         reversed_factor = jnp.linalg.cholesky(hessian[order[::-1]][:, order[::-1]])
-        columns += _ALPHA * cho_solve((reversed_factor, True), pull[::-1])[::-1]
+        columns += cho_solve((reversed_factor, True), pull[::-1])[::-1]
         limit = float(jnp.finfo(matrix.dtype).max) / scale
         values, scale_bytes = _round_blocks(columns, reversed_factor[::-1, ::-1], limit)
 

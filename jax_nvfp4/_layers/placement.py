@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_nvfp4._array import BLOCK_SIZE
 from jax_nvfp4._layers.layout import Layout
+from jax_nvfp4._sharding import mesh_axes
 
 # Which of a folded kernel's last two axes each stored array has after the leading ones. "-" is any other.
 _TRAILING_AXES = {
@@ -54,7 +55,7 @@ class Placement:
         if mesh.empty or (isinstance(kernel, jax.core.Tracer) and not mesh.explicit_axes):
             return cls(None)
         leading, *merged = layout.group(_padded(sharding.spec, len(kernel.shape)))
-        n, k = (tuple(axis for entry in entries for axis in _axes(entry)) for entries in merged)
+        n, k = (tuple(axis for entry in entries for axis in mesh_axes(entry)) for entries in merged)
         shards = math.prod(mesh.shape[axis] for axis in k)
         whole_k = shards > 1 and layout.k % (BLOCK_SIZE * shards) != 0
         spec = PartitionSpec(*leading, n or None, None if whole_k else k or None)
@@ -92,7 +93,3 @@ class Placement:
 
 def _padded(spec: Sequence[Any], ndim: int) -> tuple[Any, ...]:
     return (*spec, *[None] * (ndim - len(spec)))
-
-
-def _axes(entry: Any) -> tuple[Any, ...]:
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)

@@ -1,5 +1,6 @@
 """Learns how a Linen model uses each kernel, by tracing one call with a probe in the kernel's place."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,6 +17,10 @@ from jax_nvfp4.linen._variables import Path, Swap, stack_first, value_of
 
 # These compute with a function of their inner layer's parameters.
 _REPARAMETERIZERS = (nn.WeightNorm, nn.SpectralNorm)
+
+
+class _TraceAgain(Exception):
+    """Some kernels have turned out to need no probe, and to break with one."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -63,21 +68,14 @@ def survey(trace: Callable[[Any], None], variables: Mapping[str, Any]) -> dict[P
         if path[-1] not in ("bias", "scale") and len(getattr(value_of(value), "shape", ())) > 1
     }
     uses = {path: _Uses() for path in weights if path[-1] == "kernel"}
-    probes = {path: _Probe(weights[path], uses[path]) for path in uses}
-    wrappers: list[str] = []
 
     def observe(proceed: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         if isinstance(context.module, _REPARAMETERIZERS):
-            wrappers.append(type(context.module).__name__)
-            result = proceed(*args, **kwargs)
-            wrappers.pop()
-            return result
+            _withdraw_probes(context.module)
         probe = context.module.get_variable("params", "kernel") if is_stock_call(context) else None
         if not isinstance(probe, _Probe):
             return proceed(*args, **kwargs)
         try:
-            if wrappers:
-                raise UnsupportedLayerError(f"{wrappers[-1]} rewrites its kernel")
             probe.uses.forms.add(
                 (layout_of(context.module, probe.value.shape, *args, **kwargs), probe.stack_axes)
             )
@@ -88,9 +86,20 @@ def survey(trace: Callable[[Any], None], variables: Mapping[str, Any]) -> dict[P
         probe.uses.in_layer = False
         return result
 
-    with nn.intercept_methods(observe):
-        trace({**variables, "params": traverse_util.unflatten_dict(params | probes)})
-    return {path: _decide(kernel, uses.get(path)) for path, kernel in weights.items()}
+    while True:
+        probes = {path: _Probe(weights[path], uses[path]) for path in uses if not uses[path].obstacle}
+        with contextlib.suppress(_TraceAgain), nn.intercept_methods(observe):
+            trace({**variables, "params": traverse_util.unflatten_dict(params | probes)})
+            return {path: _decide(kernel, uses.get(path)) for path, kernel in weights.items()}
+
+
+def _withdraw_probes(wrapper: Any) -> None:
+    """A reparameterizer names its own variables after its layer's leaves, so it must not see a probe."""
+    leaves = traverse_util.flatten_dict(wrapper.layer_instance.variables).values()
+    if probes := [leaf for leaf in leaves if isinstance(leaf, _Probe)]:
+        for probe in probes:
+            probe.uses.obstacle = f"{type(wrapper).__name__} rewrites its kernel"
+        raise _TraceAgain
 
 
 def _decide(kernel: Any, uses: _Uses | None) -> Swap | str:

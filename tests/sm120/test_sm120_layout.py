@@ -13,7 +13,7 @@ from sm120_support import needs_build, offsets, swizzled
 from jax_nvfp4 import _sm120
 from jax_nvfp4._extension import native
 
-VECTORS = load_file(Path(__file__).parents[1] / "data" / "swizzle" / "swizzle_vectors.safetensors")
+VECTORS = load_file(Path(__file__).parents[1] / "data" / "swizzle_vectors.safetensors")
 swizzle_scales = jax.jit(_sm120.swizzle_scales)
 
 

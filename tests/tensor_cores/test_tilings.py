@@ -49,7 +49,7 @@ def assert_all_close(tilings, results, expected, dtype):
 
 # Tails in M, N and K. K = 2304 has nine chunks, so every split is uneven. At 2112, TMA cannot fetch the scales.
 SHAPES = {
-    "mma": [(1, 8480, 1000), (3, 2304, 211), (7, 96, 4500), (13, 4128, 333), (50, 1056, 520)],
+    "mma": [(1, 8480, 1000), (2, 4128, 211), (3, 2304, 211), (7, 96, 4500), (13, 4128, 333), (50, 1056, 520)],
     "wgmma": [(13, 2304, 200), (150, 2112, 333), (270, 2304, 136), (700, 64, 520)],
 }
 
@@ -106,3 +106,26 @@ def test_a_handler_refuses_a_tiling_that_cannot_run(kernel, tiling, cause):
     planned(kernel, x, w)
     with pytest.raises(Exception, match=f"{kernel} cannot run this call: .*{cause}"):
         jax.block_until_ready(run_all(_kernels.tensor_core_matmul, kernel, [tiling], x, w, None, BF16))
+
+
+@pytest.mark.parametrize("m", [1, 2])
+@pytest.mark.parametrize("outlier", [2.0**-100, 2.0**20, 2.0**33, 2.0**100])
+def test_values_far_below_an_outlier_count_in_full(m, outlier):
+    """One or two bfloat16 tokens pass through float16, but only where that is exact."""
+    x, w = normal(m, 1024, dtype=BF16), random_weight(1024, 64)
+    x[0, 300], x[-1, 700] = outlier, -outlier
+    w.codes[:, [150, 350]] = 0
+    tilings = planned("mma", x, w)
+    results = run_all(_kernels.tensor_core_matmul, "mma", tilings, x, w, None, F32)
+    assert_all_close(tilings, results, f64(x) @ dense(w), BF16)
+
+
+@each_dtype
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_one_of_two_tokens_is_not_finite(dtype, value):
+    x, w = normal(2, 1024, dtype=dtype), random_weight(1024, 64)
+    x[0, 300] = value
+    tilings = planned("mma", x, w)
+    results = run_all(_kernels.tensor_core_matmul, "mma", tilings, x, w, None, dtype)
+    assert not any(np.isfinite(f64(y[0])).any() for y in results)
+    assert_all_close(tilings, [y[1] for y in results], f64(x[1]) @ dense(w), dtype)

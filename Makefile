@@ -1,0 +1,35 @@
+# Each target sets up its own virtual environment. PYTHON picks the interpreter, 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= What is the capital of France, and what is it known for?
+PYTEST_ARGS ?= --numprocesses=auto --maxprocesses=8 --dist=loadfile
+
+HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null)
+CUDA := $(if $(HAS_GPU),cuda$(shell printf ,))
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake ffi -type f)
+
+.PHONY: demo test lint
+
+demo: $(VENV)-demo/installed
+	$(VENV)-demo/bin/jax-nvfp4 generate "$(MODEL)" --prompt "$(PROMPT)" --max-new-tokens 48
+
+test: $(VENV)/installed
+	$(VENV)/bin/pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	find ffi -type f | xargs $(VENV)/bin/clang-format --dry-run --Werror
+
+# With no GPU, the demo needs no kernels. The tests still build them all, to inspect them.
+$(VENV)-demo/installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(@D)
+	$(if $(HAS_GPU),,JAX_NVFP4_CUDA_ARCHS=none) $(@D)/bin/pip install --no-compile --editable ".[$(CUDA)models]"
+	touch $@
+
+$(VENV)/installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --no-compile --editable ".[$(CUDA)test,lint]"
+	touch $@

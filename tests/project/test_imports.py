@@ -1,0 +1,57 @@
+"""Imports run one way, and importing the package is light."""
+
+import ast
+import graphlib
+import subprocess
+import sys
+from pathlib import Path
+
+import jax_nvfp4
+
+PACKAGE = Path(jax_nvfp4.__file__).parent
+# A part imports only from its own level and from those before it.
+LEVELS = [
+    "_validation _progress _array",
+    "_reference _extension",
+    "_sm120 _dispatch _kernels _groups _products",
+    "_operation _primitives _sharding _partition_spec _linear _matmul_operation",
+    "_quantize _matmul _ragged_dot _explain _check",
+    "_layers checkpoint",
+    "_calibration",
+    "nnx linen",
+    "models",
+    "cli",
+    "__main__",
+]
+LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts.split()}
+
+
+def imported_parts():
+    """For each top-level module or subpackage, the others that it imports."""
+    graph = {}
+    for file in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
+        part = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        names = [
+            f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+            for node in ast.walk(ast.parse(file.read_bytes()))
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for alias in node.names
+        ]
+        graph.setdefault(part, set()).update({name[1] for name in names if name[0] == "jax_nvfp4"} & LEVEL_OF.keys() - {part})
+    return graph
+
+
+def test_imports_run_one_way():
+    graph = imported_parts()
+    assert graph.keys() == LEVEL_OF.keys()
+    assert [(part, other) for part in graph for other in graph[part] if LEVEL_OF[other] > LEVEL_OF[part]] == []
+    graphlib.TopologicalSorter(graph).prepare()  # Raises on a cycle.
+
+
+def test_importing_loads_no_extra_and_starts_no_backend():
+    script = (
+        "import sys, jax, jax_nvfp4;"
+        "jax.config.update('jax_num_cpu_devices', 3);"  # This raises once a backend has started.
+        "print(sorted({'flax', 'huggingface_hub', 'tokenizers', 'torch'} & sys.modules.keys()))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
