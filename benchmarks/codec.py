@@ -34,7 +34,9 @@ def codec() -> Iterator[timing.Case]:
     """Quantizing and dequantizing a square matrix, beside the card's copy bandwidth."""
     large = 2 * SIZE  # So that the copy reaches its full rate.
     # A kernel that negates moves the same bytes as `jnp.copy`, and faster than the copy engine.
-    yield _case("copy", large, "bfloat16", jnp.negative, functools.partial(data.on_device, "dense", (large, large)))
+    yield _case(
+        "copy", large, "bfloat16", jnp.negative, functools.partial(data.on_device, "dense", (large, large))
+    )
     for dtype in ("bfloat16", "float32"):
         for axis in (-1, -2):
             yield dequantize_case(SIZE, dtype, axis)

@@ -2,7 +2,7 @@
 
 Both are `jax_nvfp4.models.Decoder` with the same random weights, the same fusions and a dense head. The rate
 is the host's clock around `models.stream`, so it holds everything that a user waits for. The step is also
-timed on the device, and for bf16 a second time with cuBLAS in place of XLA's own choice of GEMM; the speed-up
+timed alone, and for bf16 a second time with cuBLAS in place of XLA's own choice of GEMM; the speed-up
 is over the better of the two.
 """
 
@@ -21,10 +21,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from benchmarks import cupti, results, timing
+from benchmarks import results, timing
 from jax_nvfp4 import models
 from jax_nvfp4.checkpoint._folder import read_json
-from jax_nvfp4.models._generate import Sampling, lay_out, programs_of
+from jax_nvfp4.models._generate import Sampling, lay_out, programs_of, steps_per_call
 from jax_nvfp4.nnx import quantize_model
 
 LLAMA_8B = {
@@ -72,7 +72,7 @@ class _Contender:
         self.inputs = self.weights, pieces, padding, jax.random.key(0)
         prefill = programs.prefill.lower(*self.inputs, capacity)
         self.prefill = self.pool.submit(prefill.compile)
-        step = programs.step.lower(self.weights, prefill.out_info[0])
+        step = programs.advance.lower(self.weights, prefill.out_info[0], steps_per_call())
         self.steps = {"default": self.pool.submit(step.compile)}
         if self.also_cublas:
             self.steps["cublas"] = self.pool.submit(step.compile, timing.CUBLAS)
@@ -80,9 +80,10 @@ class _Contender:
     def tokens_per_second(self) -> float:
         steps = models.stream(self.model, self.prompt, self.new_tokens, stop_tokens=())
         times = [time.perf_counter() for _ in steps]
-        return (len(times) - 2) / (times[-1] - times[1])
+        first = steps_per_call()  # Tokens arrive in groups, so the clock starts at the end of one.
+        return (len(times) - 1 - first) / (times[-1] - times[first])
 
-    def time_step(self, step: Any) -> dict[str, Any]:
+    def step_us(self, step: Any) -> float:
         state, _ = self.prefill.result()(*self.inputs)
 
         def run() -> jax.Array:
@@ -90,15 +91,7 @@ class _Contender:
             state, tokens = step(self.weights, state)
             return tokens
 
-        taken = timing.device_time(run)
-        row = {"us": round(taken.us, 1), "busy_us": round(taken.busy_us, 1), "kernels": taken.kernels}
-        if jax.default_backend() == "gpu":
-            with cupti.tracing():
-                run().block_until_ready()
-                trace = sorted(cupti.take())
-            one_layer = trace[len(trace) // 2 :][: len(trace) // self.model.config.num_layers]
-            row["one_layer_us"] = [round((end - start) / 1e3, 1) for start, end in one_layer]
-        return row
+        return round(timing.host_time(run, repeats=3, runs=6).us / steps_per_call(), 1)
 
     def measure(self) -> dict[str, Any]:
         prefill, weights = self.prefill.result(), sum(weight.nbytes for weight in self.weights)
@@ -107,7 +100,7 @@ class _Contender:
         rates = [self.tokens_per_second() for _ in range(REPEATS + 1)][1:]
         return {
             "tokens_per_second": round(statistics.median(rates), 1),
-            "step": {name: self.time_step(step.result()) for name, step in self.steps.items()},
+            "step_us": {name: self.step_us(step.result()) for name, step in self.steps.items()},
             "prefill_ms": round(timing.device_time(lambda: prefill(*self.inputs)).us / 1e3, 2),
             "weight_bytes": weights,
             "memory_bytes": weights + working,
@@ -128,7 +121,7 @@ def decoder(config: models.Config, context: int, new_tokens: int) -> Iterator[di
         rows[name] = contender.measure()
         yield {"peer": name, "context": context, "new_tokens": new_tokens, **rows[name]}
     ours, theirs = rows["nvfp4"], rows["bf16"]
-    steps = {name: step["us"] for name, step in theirs["step"].items()}
+    steps = theirs["step_us"]
     best_rate = theirs["tokens_per_second"] * steps["default"] / min(steps.values())
     yield {
         "peer": "nvfp4 over bf16",
@@ -142,7 +135,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="a JSON file; its other parts stay")
     parser.add_argument("--context", type=int, default=512, help="tokens of prompt")
-    parser.add_argument("--new-tokens", type=int, default=128, help="at least 10")
+    parser.add_argument("--new-tokens", type=int, default=125, help="at least 10")
     parser.add_argument("--config", type=Path, help="another model's config.json")
     args = parser.parse_args(argv)
     config = models.Config.from_dict(read_json(args.config) if args.config else LLAMA_8B)

@@ -56,4 +56,6 @@ def stack() -> Iterator[timing.Case]:
     scan = functools.partial(_prepare, "nvfp4", "scan")
     yield timing.Case({"peer": "nvfp4", "form": "scan"}, scan, LAYERS, timer=timing.host_time)
     for peer in _MATMULS:
-        yield timing.Case({"peer": peer, "form": "unrolled"}, functools.partial(_prepare, peer, "unrolled"), LAYERS)
+        yield timing.Case(
+            {"peer": peer, "form": "unrolled"}, functools.partial(_prepare, peer, "unrolled"), LAYERS
+        )

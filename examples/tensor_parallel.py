@@ -12,7 +12,10 @@ from jax_nvfp4.nnx import quantize_model
 class MLP(nnx.Module):
     def __init__(self, width: int, rngs: nnx.Rngs):
         init = nnx.initializers.lecun_normal()
-        columns, rows = nnx.with_partitioning(init, (None, "model")), nnx.with_partitioning(init, ("model", None))
+        columns, rows = (
+            nnx.with_partitioning(init, (None, "model")),
+            nnx.with_partitioning(init, ("model", None)),
+        )
         self.up = nnx.Linear(width, 4 * width, use_bias=False, kernel_init=columns, rngs=rngs)
         self.down = nnx.Linear(4 * width, width, use_bias=False, kernel_init=rows, rngs=rngs)
 

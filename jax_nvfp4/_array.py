@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -133,7 +134,7 @@ class NVFP4Array:
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
     @property
-    def T(self) -> NVFP4Array:  # noqa: N802
+    def T(self) -> NVFP4Array:
         """The same leaves, seen with the last two axes swapped."""
         return dataclasses.replace(self, axis=-3 - self.axis)
 
@@ -179,7 +180,7 @@ class NVFP4Array:
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         # An absent fourth leaf is no child at all, so that checkpoints hold no entry for it.
         names = ["codes", "block_scales", "scale_bits"]
-        if self.swizzled_scales is not None:
+        if self.swizzled_for is not None:
             names.append("swizzled_scales")
         children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
         return children, (self.axis, self.dtype, self.swizzled_for, self.uneven_k)
@@ -187,6 +188,19 @@ class NVFP4Array:
     @classmethod
     def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> NVFP4Array:
         return cls(*leaves, axis=static[0], dtype=static[1], swizzled_for=static[2], uneven_k=static[3])
+
+
+def _read_static(encoded: bytes) -> tuple[Any, ...]:
+    axis, dtype, swizzled_for, uneven_k = json.loads(encoded)
+    return axis, jnp.dtype(dtype), swizzled_for and tuple(swizzled_for), uneven_k
+
+
+jax.export.register_pytree_node_serialization(
+    NVFP4Array,
+    serialized_name="jax_nvfp4.NVFP4Array",
+    serialize_auxdata=lambda static: json.dumps(static, default=str).encode(),
+    deserialize_auxdata=_read_static,
+)
 
 
 def without_swizzle(w: NVFP4Array) -> NVFP4Array:

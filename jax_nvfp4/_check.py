@@ -49,7 +49,11 @@ def _comparisons() -> Iterator[tuple[str, Callable[[], float], float]]:
     dense = random.standard_normal((len(_GROUP_SIZES), _K, _N)).astype(jnp.bfloat16)
     x = random.standard_normal((max(_ROWS), _K)).astype(jnp.bfloat16)
     experts = jax.device_get(_on_cpu(quantize, dense))
-    w, bias, sizes = jax.tree.map(lambda leaf: leaf[0], experts), dense[0, 0], np.array(_GROUP_SIZES, np.int32)
+    w, bias, sizes = (
+        jax.tree.map(lambda leaf: leaf[0], experts),
+        dense[0, 0],
+        np.array(_GROUP_SIZES, np.int32),
+    )
 
     for method in METHODS:
         yield f"quantize ({method})", functools.partial(_round_trip_error, dense[0], method), 0
@@ -62,7 +66,11 @@ def _comparisons() -> Iterator[tuple[str, Callable[[], float], float]]:
         quantize_x = name == "sm120"
         if _can_run(x, w, quantize_x=quantize_x, implementation=name):
             product = functools.partial(products, quantize_x=quantize_x)
-            yield f"matmul ({name})", functools.partial(_product_error, product, name, x, w, bias), _BF16_TOLERANCE
+            yield (
+                f"matmul ({name})",
+                functools.partial(_product_error, product, name, x, w, bias),
+                _BF16_TOLERANCE,
+            )
     for name in _dispatch.RAGGED_DOTS[1:]:
         if _can_run(x, experts, implementation=name):
             measure = functools.partial(_product_error, ragged_dot, name, x, experts, sizes)

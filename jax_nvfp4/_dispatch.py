@@ -140,13 +140,17 @@ def plan_product(product: Product, gpu: Gpu | None, implementation: str | None =
         return Plan("xla", "the product is empty")
     if implementation is not None:
         fused = gpu is not None and implementation in _TENSOR_CORES
-        return Plan(implementation, "forced", tilings(implementation, product, gpu)[0][0] if gpu and fused else ())
+        return Plan(
+            implementation, "forced", tilings(implementation, product, gpu)[0][0] if gpu and fused else ()
+        )
     if gpu is None or not gpu.kernels:
         return Plan("xla", obstacle("dequantize") or "")
 
     note = ""
     if product.quantized_x and gpu.capability // 10 == 12:
-        cause = obstacle("sm120") or (f"M is below {_sm120.MIN_ROWS}" if product.m < _sm120.MIN_ROWS else None)
+        cause = obstacle("sm120") or (
+            f"M is below {_sm120.MIN_ROWS}" if product.m < _sm120.MIN_ROWS else None
+        )
         if cause is None:
             return Plan("sm120", "the GPU multiplies 4-bit x and weights in hardware")
         note = f" (not sm120: {cause})"
@@ -163,7 +167,10 @@ def _plan_16_bit(product: Product, gpu: Gpu, obstacles: dict[str, str | None]) -
         return Plan("gemv" if few_rows else "dequantize", f"no tensor-core kernel: {obstacles['mma']}")
 
     tiling, time, kernel = min(options, key=lambda option: option[1])
-    if product.groups is None and _extension.native.dequantize_microseconds(product.workload, _target(gpu)) < time:
+    if (
+        product.groups is None
+        and _extension.native.dequantize_microseconds(product.workload, _target(gpu)) < time
+    ):
         return Plan("dequantize", f"at M = {product.m}, expanding the weight for cuBLAS should beat {kernel}")
     return Plan(kernel, f"should be the fastest at M = {product.m}, with {_describe(kernel, tiling)}", tiling)
 

@@ -130,7 +130,9 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 
     The exported program then runs where the same version of jax-nvfp4 is imported.
     """
-    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in (native.handlers() if native else ())]
+    return [
+        jax.export.DisabledSafetyCheck.custom_call(target) for target in (native.handlers() if native else ())
+    ]
 
 
 def describe(device: Any) -> Gpu | None:

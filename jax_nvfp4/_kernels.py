@@ -59,7 +59,9 @@ def gemv(
     """`x @ w.T + bias` on CUDA cores, for `x` `[M, K]`. The default `row_tile` reads `w` the fewest times."""
     m = x.shape[0]
     if row_tile is None:
-        row_tile = next((tile for tile in GEMV_ROW_TILES if isinstance(m, int) and tile >= m), GEMV_ROW_TILES[-1])
+        row_tile = next(
+            (tile for tile in GEMV_ROW_TILES if isinstance(m, int) and tile >= m), GEMV_ROW_TILES[-1]
+        )
     call = jax.ffi.ffi_call("nvfp4_gemv", jax.ShapeDtypeStruct((m, codes.shape[0]), out_dtype))
     return call(
         x, codes, block_scales, scale_bits, *([] if bias is None else [bias]), row_tile=np.int32(row_tile)

@@ -85,12 +85,16 @@ def _differentiable(operation: Linear, types: Any, names: tuple[str, ...], opera
     return _sharding.apply(Call.of(operation, operands), operands)[0]
 
 
-def _forward(operation: Linear, types: Any, names: tuple[str, ...], operands: Operands) -> tuple[jax.Array, Operands]:
+def _forward(
+    operation: Linear, types: Any, names: tuple[str, ...], operands: Operands
+) -> tuple[jax.Array, Operands]:
     saved = {name: operand for name, operand in operands.items() if name in _SAVED}
     return _differentiable(operation, types, names, operands), saved
 
 
-def _backward(operation: Linear, types: Any, names: tuple[str, ...], saved: Operands, cotangent: jax.Array) -> Any:
+def _backward(
+    operation: Linear, types: Any, names: tuple[str, ...], saved: Operands, cotangent: jax.Array
+) -> Any:
     def like(aval: Any, array: jax.Array) -> jax.Array:
         explicit = jax.typeof(array).sharding.mesh.explicit_axes and not aval.sharding.mesh.empty
         return (jax.sharding.reshard(array, aval.sharding) if explicit else array).astype(aval.dtype)

@@ -58,7 +58,9 @@ def prepare(
     if packed:
         check_array("x", x)
         if x.axis != -1:
-            raise ValueError(f"A packed x must be blocked along its last axis, got {x!r}. Quantize it with axis=-1.")
+            raise ValueError(
+                f"A packed x must be blocked along its last axis, got {x!r}. Quantize it with axis=-1."
+            )
     else:
         x = _validation.float_array("x", x)
     if x.shape[-1:] != (k,):
@@ -70,16 +72,24 @@ def prepare(
     if bias is not None:
         operands["bias"] = _validation.float_array("bias", bias)
         if operands["bias"].shape != (n,):
-            raise ValueError(f"bias must have shape ({n},), one for each column, got {operands['bias'].shape}.")
+            raise ValueError(
+                f"bias must have shape ({n},), one for each column, got {operands['bias'].shape}."
+            )
     if input_scale is not None:
         if packed or not quantize_x:
-            raise ValueError("input_scale is the scale to quantize x under. It needs a dense x and quantize_x=True.")
+            raise ValueError(
+                "input_scale is the scale to quantize x under. It needs a dense x and quantize_x=True."
+            )
         operands["input_scale"] = _scalar_scale(input_scale)
 
     dtype, precision = _validation.result_dtype(x, preferred), _linear.default_precision()
     operation = Matmul(dtype, implementation, precision, quantize_x=bool(quantize_x) and not packed)
     swizzled = w.swizzled_scales
-    if (packed or quantize_x) and swizzled is not None and swizzled.shape == _sm120.swizzled_shape(*w.block_scales.shape):
+    if (
+        (packed or quantize_x)
+        and swizzled is not None
+        and swizzled.shape == _sm120.swizzled_shape(*w.block_scales.shape)
+    ):
         if w.swizzled_for is not None and _sm120.swizzle_fits(w.swizzled_for, (n, w.block_scales.shape[1])):
             operands["swizzled"] = swizzled
             operation = dataclasses.replace(operation, swizzled_for=(n, w.block_scales.shape[1]))
@@ -124,7 +134,9 @@ def _swizzle(block_scales: jax.Array) -> jax.Array:
         return _sm120.swizzle_scales(block_scales)
     result = sharding.update(spec=swizzled_spec(block_scales.shape[-2], sharding.spec[:-1], sharding.mesh))
     with jax.sharding.use_abstract_mesh(sharding.mesh):
-        return jax.sharding.auto_axes(_sm120.swizzle_scales, axes=sharding.mesh.explicit_axes, out_sharding=result)(block_scales)
+        return jax.sharding.auto_axes(
+            _sm120.swizzle_scales, axes=sharding.mesh.explicit_axes, out_sharding=result
+        )(block_scales)
 
 
 def _weight_times(w: NVFP4Array, x: ArrayLike | NVFP4Array) -> jax.Array:

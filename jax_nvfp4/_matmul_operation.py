@@ -29,9 +29,17 @@ class Matmul(Linear):
     shared_rows = ("input_scale",)
 
     def axes(self) -> tuple[Mapping[str, str], tuple[str, ...]]:
-        whole_tiles = self.swizzled_for is not None and _sm120.swizzled_shape(*self.swizzled_for)[0] == self.swizzled_for[0]
+        whole_tiles = (
+            self.swizzled_for is not None
+            and _sm120.swizzled_shape(*self.swizzled_for)[0] == self.swizzled_for[0]
+        )
         operands = {"codes": "nk", "block_scales": "nk", "scale_bits": "n", "bias": "n", "input_scale": ""}
-        operands |= {"x": "n" if self.transposed else "k", "x_codes": "k", "x_block_scales": "k", "x_scale_bits": ""}
+        operands |= {
+            "x": "n" if self.transposed else "k",
+            "x_codes": "k",
+            "x_block_scales": "k",
+            "x_scale_bits": "",
+        }
         return operands | {"swizzled": "nc" if whole_tiles else "rc"}, ("k" if self.transposed else "n",)
 
     def result_types(self, shapes: Mapping[str, Shape]) -> Sequence[tuple[Shape, Any]]:
@@ -41,7 +49,9 @@ class Matmul(Linear):
         """What the dispatcher needs to know. `x_dtype` is None for a packed `x`."""
         quantized = self.quantize_x or x_dtype is None
         precision = self.precision if x_dtype == _F32 and not quantized else None
-        return _dispatch.Product(m, n, k, _BF16 if x_dtype is None else x_dtype, self.dtype, None, quantized, precision)
+        return _dispatch.Product(
+            m, n, k, _BF16 if x_dtype is None else x_dtype, self.dtype, None, quantized, precision
+        )
 
     def compute(self, gpu: Gpu | None, operands: Operands) -> Results:
         w, x, bias = weight_in(operands), operands.get("x"), operands.get("bias")
@@ -60,7 +70,11 @@ class Matmul(Linear):
         scale = operands.get("input_scale")
         if plan.implementation == "sm120":
             rest = *w, self._swizzled(operands), bias, self.dtype
-            return [_sm120.matmul_packed(*weight_in(operands, "x_"), *rest) if x is None else _sm120.matmul(x, scale, *rest)]
+            return [
+                _sm120.matmul_packed(*weight_in(operands, "x_"), *rest)
+                if x is None
+                else _sm120.matmul(x, scale, *rest)
+            ]
 
         # Code x block scale is exact in bfloat16, so this is the product that SM120 computes.
         packed = weight_in(operands, "x_") if x is None else _quantize_rows(x, scale, on_kernels)
@@ -90,7 +104,9 @@ def _quantize_rows(x: jax.Array, given: jax.Array | None, on_kernels: bool) -> W
     else:
         scale = jnp.broadcast_to(_reference.usable_scale(given), x.shape[:1])
     if on_kernels:
-        codes, block_scales, scale = (a[0] for a in _kernels.quantize(x[None], scale[None], axis=-1, method="absmax"))
+        codes, block_scales, scale = (
+            a[0] for a in _kernels.quantize(x[None], scale[None], axis=-1, method="absmax")
+        )
     else:
         codes, block_scales, scale = _reference.quantize(x, scale, "absmax")
     return Weight(codes, block_scales, scale.view(jnp.uint32))

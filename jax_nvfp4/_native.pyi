@@ -11,9 +11,16 @@ def handlers() -> dict[str, object]: ...
 
 # The kernels' codec on the host, a block to a row. The last arguments receive the results.
 def quantize_blocks(
-    values: np.ndarray, row_scales: np.ndarray, mse: bool, limit: float, codes: np.ndarray, block_scales: np.ndarray
+    values: np.ndarray,
+    row_scales: np.ndarray,
+    mse: bool,
+    limit: float,
+    codes: np.ndarray,
+    block_scales: np.ndarray,
 ) -> None: ...
-def dequantize_blocks(codes: np.ndarray, block_scales: np.ndarray, row_scales: np.ndarray, values: np.ndarray) -> None: ...
+def dequantize_blocks(
+    codes: np.ndarray, block_scales: np.ndarray, row_scales: np.ndarray, values: np.ndarray
+) -> None: ...
 
 # A workload is (M, N, K, groups or 0, bytes of an element of x). A target is (capability, SMs, shared memory).
 _Workload = tuple[int, int, int, int, int]

@@ -75,7 +75,9 @@ class Call:
     def bind(self, operands: Operands, partitioning: Any = None) -> Results:
         """Applies the primitive: to the arrays of one device, unless `partitioning` comes from `_sharding`."""
         call = dataclasses.replace(self, names=tuple(operands))
-        return self.operation.primitive.bind(*same_variance(operands).values(), call=call, partitioning=partitioning)
+        return self.operation.primitive.bind(
+            *same_variance(operands).values(), call=call, partitioning=partitioning
+        )
 
     def named(self, values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.names, values, strict=True))

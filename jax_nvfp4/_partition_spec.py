@@ -42,7 +42,11 @@ def partition_spec(w: NVFP4Array, spec: PartitionSpec | NamedSharding) -> Any:
             )
 
     def leaf(*names: Any) -> Any:
-        return spec.update(spec=PartitionSpec(*names)) if isinstance(spec, NamedSharding) else PartitionSpec(*names)
+        return (
+            spec.update(spec=PartitionSpec(*names))
+            if isinstance(spec, NamedSharding)
+            else PartitionSpec(*names)
+        )
 
     swizzled = None
     if w.swizzled_scales is not None:

@@ -34,7 +34,7 @@ def _batch(
 
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call, partitioning: Any, cuda: bool) -> Any:
     if partitioning is not None and getattr(ctx.module_context.axis_context, "num_devices", 1) > 1:
-        function = _sharding.partitioned(call, [aval.shape for aval in ctx.avals_in])
+        function = functools.partial(_sharding.partitioned, call)
     else:
         compute = functools.partial(call.operation.compute, _dispatch.gpu_for(ctx) if cuda else None)
         function = functools.partial(run, compute, call)

@@ -31,7 +31,9 @@ class Weight(NamedTuple):
     def expanded(self, dtype: np.dtype, *, on_kernels: bool, scaled: bool) -> jax.Array:
         """The dense `[N, K]`. Unless `scaled`, it lacks the row scales, and is then exact."""
         if not on_kernels:
-            return _reference.dequantize(self.codes, self.block_scales, self.scale_bits if scaled else None, dtype)
+            return _reference.dequantize(
+                self.codes, self.block_scales, self.scale_bits if scaled else None, dtype
+            )
         bits = self.scale_bits if scaled else jnp.full_like(self.scale_bits, _ONE_BITS)
         return _kernels.dequantize(self.codes, self.block_scales, bits, dtype)
 
@@ -65,14 +67,18 @@ def matmul(plan: Plan, product: Product, x: jax.Array, w: Weight, bias: jax.Arra
     on_kernels, float32 = plan.implementation == "dequantize", np.dtype(np.float32)
     many_rows = isinstance(product.m, int) and product.m >= _ROUNDED_WEIGHT_ROWS
     if on_kernels and many_rows and x.dtype == dtype == jnp.bfloat16:
-        sums = _dot(x, w.expanded(x.dtype, on_kernels=True, scaled=True), 1, None, dtype if bias is None else float32)
+        sums = _dot(
+            x, w.expanded(x.dtype, on_kernels=True, scaled=True), 1, None, dtype if bias is None else float32
+        )
     else:
         exact = w.expanded(x.dtype, on_kernels=on_kernels, scaled=False)
         sums = _dot(x, exact, 1, product.precision, float32) * w.scale[None]
     return finish(sums, bias, dtype)
 
 
-def transposed_matmul(y: jax.Array, w: Weight, dtype: np.dtype, precision: str | None, on_kernels: bool) -> jax.Array:
+def transposed_matmul(
+    y: jax.Array, w: Weight, dtype: np.dtype, precision: str | None, on_kernels: bool
+) -> jax.Array:
     """`y @ w` for `y` `[M, N]`. The row scales lie along the sum, so they go into the weight."""
     y, w = _when_needed(y, w)
     if y.dtype != jnp.float16:

@@ -44,7 +44,9 @@ class Quantize(Operation):
 
     def result_types(self, shapes: Mapping[str, Shape]) -> Sequence[tuple[Shape, Any]]:
         (n,), k = shapes["scale"], shapes["a"][self.axis]
-        return [((n, k // 2), np.uint8), ((n, block_count(k)), np.uint8), ((n,), np.float32)][: 2 + self.flags_rows]
+        return [((n, k // 2), np.uint8), ((n, block_count(k)), np.uint8), ((n,), np.float32)][
+            : 2 + self.flags_rows
+        ]
 
     def pieces(self, shapes: Mapping[str, Shape]) -> Mapping[str, int]:
         return {"n": shapes["scale"][0], "k": block_pieces(shapes["a"][self.axis])}
@@ -115,7 +117,9 @@ def quantize(
         raise ValueError(f"axis must be one of the last two axes of shape {a.shape}, got {axis!r}.")
     axis = int(axis) - a.ndim if axis >= 0 else int(axis)
     if a.shape[axis] % 2:
-        raise ValueError(f"K must be even, since a byte holds two codes, but axis {axis} of {a.shape} has {a.shape[axis]}.")
+        raise ValueError(
+            f"K must be even, since a byte holds two codes, but axis {axis} of {a.shape} has {a.shape[axis]}."
+        )
     _validation.check_dimensions(N=a.shape[-3 - axis], K=a.shape[axis])
     if scale is not None:
         if per_row:
@@ -148,7 +152,9 @@ def dequantize(w: NVFP4Array, dtype: DTypeLike | None = None) -> jax.Array:
     check_array("w", w)
     operation = Dequantize(w.axis, _validation.float_dtype("dtype", w.dtype if dtype is None else dtype))
     if w.ndim == 1:  # One row of a matrix.
-        return _dequantize(dataclasses.replace(operation, axis=-1), jax.tree.map(lambda leaf: leaf[None], leaves(w)))[0]
+        return _dequantize(
+            dataclasses.replace(operation, axis=-1), jax.tree.map(lambda leaf: leaf[None], leaves(w))
+        )[0]
     return _dequantize(operation, leaves(w))
 
 
@@ -179,7 +185,10 @@ def concatenate(ws: Sequence[NVFP4Array]) -> NVFP4Array:
         raise ValueError("concatenate needs at least one array.")
     for i, w in enumerate(ws):
         check_array(f"ws[{i}]", w)
-    if ws[0].ndim < 2 or len({(w.axis, w.dtype, w.codes.shape[:-2], w.codes.shape[-1], w.ndim) for w in ws}) > 1:
+    if (
+        ws[0].ndim < 2
+        or len({(w.axis, w.dtype, w.codes.shape[:-2], w.codes.shape[-1], w.ndim) for w in ws}) > 1
+    ):
         raise ValueError(f"The arrays must be matrices that agree in everything but N, got {ws}.")
     joined = jax.tree.map(lambda *parts: jnp.concatenate(parts, ws[0].ndim - 2), *map(without_swizzle, ws))
     return prepack(joined) if all(w.swizzled_scales is not None for w in ws) else joined

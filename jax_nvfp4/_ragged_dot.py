@@ -31,14 +31,18 @@ class RaggedDot(_linear.Linear):
     def product(self, x: Any, codes: Any) -> _dispatch.Product:
         groups, n, half_k = codes.shape
         precision = self.precision if x.dtype == np.float32 else None
-        return _dispatch.Product(x.shape[0], n, 2 * half_k, np.dtype(x.dtype), self.dtype, groups, False, precision)
+        return _dispatch.Product(
+            x.shape[0], n, 2 * half_k, np.dtype(x.dtype), self.dtype, groups, False, precision
+        )
 
     def compute(self, gpu: Gpu | None, operands: Operands) -> Results:
         x, w, sizes = operands["x"], _linear.weight_in(operands), operands["group_sizes"]
         product = self.product(x, w.codes)
         plan = _dispatch.plan_product(product, gpu, self.implementation)
         if plan.tiling and not self.transposed:
-            return [_kernels.tensor_core_ragged_dot(plan.implementation, plan.tiling, x, *w, sizes, self.dtype)]
+            return [
+                _kernels.tensor_core_ragged_dot(plan.implementation, plan.tiling, x, *w, sizes, self.dtype)
+            ]
 
         def one_expert(rows: jax.Array, expert: Weight) -> jax.Array:
             if self.transposed:
@@ -75,7 +79,9 @@ def ragged_dot(
     return _linear.apply(operation, operands | {"group_sizes": _int32_sizes(group_sizes, w.shape[0])})
 
 
-def prepare(x: Any, w: Any, preferred: Any, implementation: str | None) -> tuple[RaggedDot, Operands, _dispatch.Product]:
+def prepare(
+    x: Any, w: Any, preferred: Any, implementation: str | None
+) -> tuple[RaggedDot, Operands, _dispatch.Product]:
     """Checks the arguments of `ragged_dot` but the sizes, and describes the call."""
     _validation.check_option("implementation", implementation, (None, *_dispatch.RAGGED_DOTS))
     check_weight(w, 3, "[G, K, N]")

@@ -53,7 +53,9 @@ def divide(a: jax.Array, b: Any) -> jax.Array:
     return _float(jnp.where((exponent < 1) | (a_bits < 0x800000), 0, bits))
 
 
-def largest_magnitude(a: jax.Array, axis: int | tuple[int, ...], mesh_axes: tuple[Any, ...] = ()) -> jax.Array:
+def largest_magnitude(
+    a: jax.Array, axis: int | tuple[int, ...], mesh_axes: tuple[Any, ...] = ()
+) -> jax.Array:
     """The float32 `max(abs(a))`. Compared as integers, a NaN wins on every backend and in every collective."""
     largest = jnp.max(_bits(a.astype(jnp.float32)) & 0x7FFFFFFF, axis, initial=0)
     return _float(lax.pmax(largest, mesh_axes) if mesh_axes else largest)
@@ -163,7 +165,11 @@ def quantize(a: jax.Array, scale: jax.Array, method: str) -> tuple[jax.Array, ja
     if method == "mse":
         block_scales = _search_scales(blocks, g, block_scales, float(jnp.finfo(a.dtype).max))
     codes = encode_values(blocks, (decode_scales(block_scales) * g)[..., None])
-    return pack(_from_blocks(codes, k)), block_scales, jnp.where(jnp.isfinite(largest).all(-1), scale, jnp.nan)
+    return (
+        pack(_from_blocks(codes, k)),
+        block_scales,
+        jnp.where(jnp.isfinite(largest).all(-1), scale, jnp.nan),
+    )
 
 
 def dequantize(

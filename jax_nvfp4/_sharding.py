@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
@@ -85,51 +86,60 @@ def _split(call: Call, shapes: Sequence[Shape], specs: Sequence[PartitionSpec], 
     return _Split(tuple(map(spec_of, axes.operands)), tuple(map(spec_of, axes.results)), compute)
 
 
-def _shardy_rule(call: Call, shapes: Sequence[Shape]) -> tuple[str, dict[str, Any]]:
-    """The call in Shardy's notation. An axis of K, K/2 or K/16 is its pieces times what each one holds."""
-    axes, result_shapes = _Axes.of(call, shapes), [shape for shape, _ in call.result_types(shapes)]
-    sizes: dict[str, Any] = {}
-    whole: set[str] = set()
-
-    def describe(index: int, labels: list[Label], shape: Shape) -> str:
-        words = []
-        for label, size in zip(labels, shape, strict=True):
-            pieces, factor = axes.pieces.get(label, 1), f"f{label}"
-            if pieces == 1:
-                words.append(f"{factor}_only{index}")
-            elif size == pieces:
-                words.append(factor)
-                whole.add(factor)
-            else:
-                words.append(f"({factor} {factor}_by{size // pieces})")
-                sizes.update({factor: pieces, f"{factor}_by{size // pieces}": size // pieces})
-        return " ".join(words)
-
-    arrays = zip(axes.operands + axes.results, [*shapes, *result_shapes], strict=True)
-    words = [describe(index, labels, shape) for index, (labels, shape) in enumerate(arrays)]
+def _shardy_rule(call: Call, shapes: Sequence[Shape], witness: bool) -> tuple[str, dict[str, Any]]:
+    """The call in Shardy's notation. Axes of K, K/2 and K/16 share a factor, which takes the smallest size."""
+    axes = _Axes.of(call, shapes)
+    operands = (
+        axes.operands + [[*axes.operands[call.names.index("x")][:-1], "w"]] if witness else axes.operands
+    )
+    words = [
+        " ".join(f"f{label}" if axes.pieces.get(label, 1) != 1 else f"f{label}_only{i}" for label in labels)
+        for i, labels in enumerate(operands + axes.results)
+    ]
     kept = {label for labels in axes.results for label in labels}
-    summed = tuple(f"f{label}" for label, pieces in axes.pieces.items() if pieces > 1 and label not in kept)
-    rule = f"{', '.join(words[: len(shapes)])} -> {', '.join(words[len(shapes) :])}"
-    return rule, {**{name: sizes[name] for name in sizes.keys() - whole}, "reduction_factors": summed}
+    summed = tuple(f"f{label}" for label, pieces in axes.pieces.items() if pieces != 1 and label not in kept)
+    rule = f"{', '.join(words[: len(operands)])} -> {', '.join(words[len(operands) :])}"
+    return rule, {"reduction_factors": summed}
 
 
-def partitioned(call: Call, shapes: Sequence[Shape]) -> Callable[..., Results]:
-    """The call for a program on several devices, in a form that XLA's partitioner can split."""
+def _witness(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """An array with the rows of `x` that is larger than the weight. It is never computed.
 
-    def partition(mesh: Any, operands: Any, results: Any) -> tuple[Any, ...]:
-        if mesh.empty:  # The program's shardings name no axes, so there is nothing to split along.
-            whole = NamedSharding(jax.sharding.Mesh(np.array(sorted(operands[0].sharding.device_set, key=lambda d: d.id)), "all"), PartitionSpec())
-            return whole.mesh, local, (whole,) * len(results), (whole,) * len(operands)
-        split = _split(call, shapes, [operand.sharding.spec for operand in operands], mesh)
-        on_mesh = functools.partial(NamedSharding, mesh)
-        return mesh, split.compute, tuple(map(on_mesh, split.results)), tuple(map(on_mesh, split.operands))
+    Where a mesh axis splits both the rows and the weight, Shardy lays out the result after the larger operand.
+    This makes that the rows, as `_split` has it.
+    """
+    padding = weight.size // math.prod(x.shape[:-1]) + 1
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)])
+
+
+def partitioned(call: Call, *arrays: jax.Array) -> Results:
+    """The call in a program on several devices, in a form that XLA's partitioner can split."""
+    shapes, operands = [array.shape for array in arrays], call.named(arrays)
+    witnesses = [_witness(operands["x"], operands["codes"])] if "x" in operands else []
 
     def local(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-        return tuple(call.bind(call.named(arrays)))
+        return tuple(call.bind(call.named(arrays[: len(shapes)])))
+
+    def partition(mesh: Any, given: Any, results: Any) -> tuple[Any, ...]:
+        if mesh.empty:  # The program's shardings name no axes, so every device does all the work.
+            devices = sorted(given[0].sharding.device_set, key=lambda device: device.id)
+            whole = NamedSharding(jax.sharding.Mesh(np.array(devices), "all"), PartitionSpec())
+            return whole.mesh, local, (whole,) * len(results), (whole,) * len(given)
+        shardings = [operand.sharding for operand in given]
+        split = _split(call, shapes, [sharding.spec for sharding in shardings[: len(shapes)]], mesh)
+
+        def compute(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+            # XLA calls this under whatever mesh the user has set, but the arrays are one device's.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return split.compute(*arrays[: len(shapes)])
+
+        on_mesh = functools.partial(NamedSharding, mesh)
+        wanted = (*map(on_mesh, split.operands), *shardings[len(shapes) :])
+        return mesh, compute, tuple(map(on_mesh, split.results)), wanted
 
     function = custom_partitioning(local)
-    function.def_partition(partition, sharding_rule=lambda *_: _shardy_rule(call, shapes))
-    return function
+    function.def_partition(partition, sharding_rule=lambda *_: _shardy_rule(call, shapes, bool(witnesses)))
+    return function(*arrays, *witnesses)
 
 
 @functools.cache
@@ -162,7 +172,11 @@ def apply(call: Call, operands: Operands) -> Results:
             def on_auto_axes(*arrays: jax.Array) -> tuple[jax.Array, ...]:
                 return tuple(apply(call, call.named(arrays)))
 
-            return jax.sharding.auto_axes(on_auto_axes, axes=mesh.explicit_axes, out_sharding=split.results)(*arrays)
+            return jax.sharding.auto_axes(on_auto_axes, axes=mesh.explicit_axes, out_sharding=split.results)(
+                *arrays
+            )
         # Naming the axes when all are Explicit fails under vmap. The empty set means all of them.
         names = frozenset(mesh.explicit_axes if mesh.auto_axes or mesh.manual_axes else ())
-        return jax.shard_map(split.compute, in_specs=split.operands, out_specs=split.results, axis_names=names)(*arrays)
+        return jax.shard_map(
+            split.compute, in_specs=split.operands, out_specs=split.results, axis_names=names
+        )(*arrays)

@@ -58,7 +58,11 @@ def devices(capability=90, count=1):
     major, minor = divmod(capability, 10)
     target = _TARGET.format(gpu=gpu, major=major, minor=minor, per_core=gpu.shared_memory + 1024)
     jax.devices()  # Registers the plugin.
-    return np.array(topologies.get_topology_desc("described", "cuda", target_config=target, topology=f"1x1x{count}").devices)
+    return np.array(
+        topologies.get_topology_desc(
+            "described", "cuda", target_config=target, topology=f"1x1x{count}"
+        ).devices
+    )
 
 
 def compile_for_gpu(function, *arguments, capability=90, **options):
@@ -67,9 +71,15 @@ def compile_for_gpu(function, *arguments, capability=90, **options):
     def placed(leaf):
         if isinstance(leaf, jax.ShapeDtypeStruct) and leaf.sharding is not None:
             return leaf
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=jax.sharding.SingleDeviceSharding(devices(capability)[0]))
+        return jax.ShapeDtypeStruct(
+            leaf.shape, leaf.dtype, sharding=jax.sharding.SingleDeviceSharding(devices(capability)[0])
+        )
 
-    return jax.jit(function).lower(*jax.tree.map(placed, arguments)).compile({"xla_gpu_autotune_level": 0, **options})
+    return (
+        jax.jit(function)
+        .lower(*jax.tree.map(placed, arguments))
+        .compile({"xla_gpu_autotune_level": 0, **options})
+    )
 
 
 def kernels_in(program):

@@ -61,7 +61,14 @@ def copy(name, parent):
     folder = shutil.copytree(CHECKPOINTS / name, parent / name)
     if name in WEIGHT_ONLY:
         tensors = read_raw(CHECKPOINTS / WEIGHT_ONLY[name])
-        write_raw(folder, {key: value for key, value in tensors.items() if not key.endswith(("input_scale", "input_global_scale"))})
+        write_raw(
+            folder,
+            {
+                key: value
+                for key, value in tensors.items()
+                if not key.endswith(("input_scale", "input_global_scale"))
+            },
+        )
     return folder
 
 
@@ -82,5 +89,7 @@ def add_tokenizer(folder):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text("{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<reply>")
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<reply>"
+    )
     return folder

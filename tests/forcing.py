@@ -45,7 +45,9 @@ class Forced:
 
 def params(names):
     """All but the specification need a GPU."""
-    return [pytest.param(name, marks=() if str(name).startswith("xla") else pytest.mark.gpu) for name in names]
+    return [
+        pytest.param(name, marks=() if str(name).startswith("xla") else pytest.mark.gpu) for name in names
+    ]
 
 
 KERNELS = ("xla", "gemv", "mma", "wgmma", "dequantize")

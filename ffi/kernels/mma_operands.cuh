@@ -50,11 +50,12 @@ struct Activations {
     commit_copies();
   }
 
-  // For a buffer that has arrived. Lanes with no token read stale rows, and their columns of the result are
-  // dropped.
+  // Lanes with no token read stale rows of the buffer. Their columns of the result are dropped.
   __device__ __forceinline__ void receive(uint32_t buffer, uint32_t buffer_tokens, uint32_t lane) {
     const uint32_t token = lane / 4 & buffer_tokens - 1;
     const uint32_t run = buffer + token * kRowBytes + lane % 4 * kPieces * 16 + swizzle(token, lane % 4);
+    wait_copies<0>();
+    __syncwarp();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
@@ -95,14 +96,6 @@ struct Weights {
   uint4 codes[2][2] = {};  // [half][row]
   uint32_t scales[2][2] = {};
 
-  // One in each 16 bits.
-  __device__ uint32_t scale_bytes(int half, int r) const { return pick_bytes(scales[half][r], 0, 0x4140); }
-
-  __device__ uint32_t word(int half, int r, int i) const {
-    const uint4 c = codes[half][r];
-    return i == 0 ? c.x : i == 1 ? c.y : i == 2 ? c.z : c.w;
-  }
-
   // The pointers are to this lane's first column in row 0, and `columns` counts from there to the end of K.
   // Past that, the registers stay as they are. Rows past `last_row` read that row again.
   __device__ __forceinline__ void request(const uint8_t* code_column, const uint8_t* scale_column,
@@ -135,13 +128,14 @@ __device__ __forceinline__ void multiply(const Weights& weights, const Activatio
   for (int half = 0; half < 2; ++half) {
     typename Unpack<T>::Pair scales[2];
 #pragma unroll
-    for (int r = 0; r < 2; ++r) scales[r] = Unpack<T>::scales(weights.scale_bytes(half, r));
+    for (int r = 0; r < 2; ++r) scales[r] = Unpack<T>::scales(pick_bytes(weights.scales[half][r], 0, 0x4140));
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
       uint32_t w[2][4];
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        Unpack<T>::strided(weights.word(half, r, word), w[r]);
+        const uint4 c = weights.codes[half][r];
+        Unpack<T>::strided(word == 0 ? c.x : word == 1 ? c.y : word == 2 ? c.z : c.w, w[r]);
 #pragma unroll
         for (auto& pair : w[r]) pair = times_scale(pair, scales[r], word / 2);
       }

@@ -22,7 +22,6 @@
 #include "kernels/epilogue.cuh"
 #include "kernels/launch.cuh"
 #include "kernels/mma_operands.cuh"
-#include "kernels/mma_two_tokens.cuh"
 #include "kernels/ptx_sm80.cuh"
 #include "kernels/tensor_core.h"
 #include "kernels/token_tiles.cuh"
@@ -119,9 +118,8 @@ class Schedule {
 constexpr int kCellBytes = MmaTiling::kCellBytes;
 
 // One warp's part of a pass.
-template <class X, int kTokens>
+template <class X, int kTokenTiles>
 class Worker {
-  static constexpr int kTokenTiles = ceil_div(kTokens, 8);
   using Chunk = Activations<X, kTokenTiles>;
 
  public:
@@ -146,71 +144,50 @@ class Worker {
   // Fills the warp's cells. With no chunk of its own it multiplies zeros, so that every cell is set.
   __device__ __forceinline__ void run(const Pass& pass) {
     if (threadIdx.z * kTileRows >= pass.rows) return;
-    const uint32_t lane = threadIdx.x;
-    const uint32_t cells = shared_ + p_.partials + threadIdx.z * p_.tile_bytes + threadIdx.y * kCellBytes;
+    const uint32_t lane = threadIdx.x, end_row = pinned(pass.first_row + pass.rows);
+    const uint32_t first_sums =
+        pinned(shared_ + p_.partials + threadIdx.z * p_.tile_bytes + lane % 4 * p_.pair_bytes +
+               threadIdx.y * kCellBytes + (lane / 4 ^ lane % 4 * 2) * 16);
+    const bool has_cell = kTokenTiles > 1 || lane % 4 * 2 < p_.tokens;
+    bool resumes = false, more;
     uint32_t column = first_column();
-    auto request_next_x = [&] {
-      column += p_.column_stride;
-      if (column < uint32_t(p_.problem.k)) Chunk::request(buffer(), p_.problem, pass.tokens, column, lane);
-    };
-    bool resumes = false;
     do {
-      wait_copies<0>();
-      __syncwarp();
-      if constexpr (kTokens == 2) {
-        if (TwoTokens<X> x; x.receive(buffer(), pass.tokens.count, lane)) {
-          request_next_x();
-          walk_tiles(pass, cells + lane * 4, [&](uint32_t kept) {
-            shared_at<float>(kept) = x.multiply(weights_, resumes ? shared_at<float>(kept) : 0.f, lane);
-          });
-          resumes = true;
-          continue;
-        }
-      }
       Chunk x;
       x.receive(buffer(), kTokenTiles > 1 ? 8 : p_.tokens, lane);
-      request_next_x();
-      const bool has_cell = kTokenTiles > 1 || lane % 4 * 2 < p_.tokens;
-      walk_tiles(pass, cells + lane % 4 * p_.pair_bytes + (lane / 4 ^ lane % 4 * 2) * 16, [&](uint32_t kept) {
+      more = (column += p_.column_stride) < uint32_t(p_.problem.k);
+      if (more) Chunk::request(buffer(), p_.problem, pass.tokens, column, lane);
+
+      uint32_t kept = first_sums, row = first_row_;
+      bool last;
+#pragma unroll 1
+      do {
         float4 sums[kTokenTiles] = {};
-        auto cell = [&](int i) -> float4& { return shared_at<float4>(kept + 4 * i * p_.pair_bytes); };
+        if (resumes) {
 #pragma unroll
-        for (int i = 0; i < kTokenTiles; ++i)
-          if (resumes && has_cell) sums[i] = cell(i);
+          for (int i = 0; i < kTokenTiles; ++i) sums[i] = shared_at<float4>(kept + 4 * i * p_.pair_bytes);
+        }
+        if ((last = (row += p_.row_stride) >= end_row)) {
+          row = first_row_;
+          columns_ -= p_.column_stride, codes_ += p_.column_stride / 2, scales_ += p_.column_stride / 16;
+        }
         multiply(weights_, x, sums);
+        request(row);
+        if (has_cell) {
 #pragma unroll
-        for (int i = 0; i < kTokenTiles; ++i)
-          if (has_cell) cell(i) = sums[i];
-      });
-      resumes = true;
-    } while (column < uint32_t(p_.problem.k));
+          for (int i = 0; i < kTokenTiles; ++i) shared_at<float4>(kept + 4 * i * p_.pair_bytes) = sums[i];
+        }
+        kept += blockDim.z * p_.tile_bytes;
+      } while (!last);
+      resumes = has_cell;
+    } while (more);
   }
 
  private:
-  // Calls step(address of the lane's sums) with each tile's chunk in `weights_`, and sends for the next.
-  template <class Step>
-  __device__ __forceinline__ void walk_tiles(const Pass& pass, uint32_t kept, Step step) {
-    const uint32_t end_row = pinned(pass.first_row + pass.rows);
-    uint32_t row = first_row_;
-    bool last;
-#pragma unroll 1
-    do {
-      if ((last = (row += p_.row_stride) >= end_row)) {
-        row = first_row_;
-        columns_ -= p_.column_stride, codes_ += p_.column_stride / 2, scales_ += p_.column_stride / 16;
-      }
-      step(kept);
-      request(row);
-      kept += blockDim.z * p_.tile_bytes;
-    } while (!last);
-  }
-
   __device__ uint32_t first_column() const {
     return (blockIdx.x & p_.paired) * p_.block_columns + threadIdx.y * kChunkK;
   }
   __device__ uint32_t buffer() const {
-    const uint32_t rows = MmaTiling::buffer_rows(kTokens == 8 ? p_.tokens : kTokens);
-    return shared_ + (threadIdx.z * blockDim.y + threadIdx.y) * rows * Chunk::kRowBytes;
+    return shared_ + (threadIdx.z * blockDim.y + threadIdx.y) * p_.tokens * Chunk::kRowBytes;
   }
   __device__ __forceinline__ void request(uint32_t row) {
     weights_.request(codes_, scales_, columns_, row, p_.last_row, p_.code_pitch, p_.scale_pitch);
@@ -277,20 +254,19 @@ __device__ __forceinline__ void finish_pass(const Parameters& p, const Pass& pas
   }
 }
 
-template <class X, int kTokens>
+template <class X, int kTokenTiles>
 constexpr int kMaxThreads =
-    32 * MmaTiling::resident_warps(kTokens, sizeof(X) == 4 ? DType::kF32 : DType::kBF16);
+    32 * MmaTiling::resident_warps(8 * kTokenTiles, sizeof(X) == 4 ? DType::kF32 : DType::kBF16);
 
-// `kTokens` is the most that the tiling may have.
-template <class X, int kTokens, bool kGrouped>
-__global__ void __launch_bounds__(kMaxThreads<X, kTokens>, 1)
+template <class X, int kTokenTiles, bool kGrouped>
+__global__ void __launch_bounds__(kMaxThreads<X, kTokenTiles>, 1)
     nvfp4_mma(const __grid_constant__ Parameters p) {
   extern __shared__ __align__(128) uint8_t memory[];
   const uint32_t shared = shared_address(memory);
   Schedule<kGrouped> schedule(p, reinterpret_cast<uint2*>(memory + p.group_table));
   if (kGrouped && schedule.done()) return;
 
-  Worker<X, kTokens> worker(p, shared);
+  Worker<X, kTokenTiles> worker(p, shared);
   Pass pass = schedule.next();
   worker.start(pass);
   if (!kGrouped && p.paired) {
@@ -307,7 +283,7 @@ __global__ void __launch_bounds__(kMaxThreads<X, kTokens>, 1)
     const bool done = schedule.done();
     if (!done) worker.start(pass = schedule.next());
     __syncthreads();
-    finish_pass<typename Activations<X, 1>::Operand>(p, finished, shared);
+    finish_pass<typename Activations<X, kTokenTiles>::Operand>(p, finished, shared);
     if (done) return;
     __syncthreads();
   }
@@ -316,10 +292,9 @@ __global__ void __launch_bounds__(kMaxThreads<X, kTokens>, 1)
 template <class X, bool kGrouped>
 auto kernel_for(int tokens) {
   if constexpr (!std::is_same_v<X, float>) {
-    if (tokens == 2) return nvfp4_mma<X, 2, kGrouped>;
-    if (tokens == 32) return nvfp4_mma<X, 32, kGrouped>;
+    if (tokens > 16) return nvfp4_mma<X, 4, kGrouped>;
   }
-  return tokens == 16 ? nvfp4_mma<X, 16, kGrouped> : nvfp4_mma<X, 8, kGrouped>;
+  return tokens > 8 ? nvfp4_mma<X, 2, kGrouped> : nvfp4_mma<X, 1, kGrouped>;
 }
 
 template <bool kGrouped>

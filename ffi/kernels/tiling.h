@@ -48,13 +48,8 @@ struct MmaTiling {
     return tokens <= 8 && x_type != DType::kF32 ? 16 : 8;
   }
 
-  // Two tokens are kept in two forms.
-  static constexpr int buffer_rows(int tokens) { return tokens < 4 ? 4 : tokens; }
-
   constexpr int tile_sum_bytes() const { return tokens / 2 * kCellBytes; }
-  constexpr int buffer_bytes(DType x_type) const {
-    return warps * buffer_rows(tokens) * kChunkK * size_of(x_type);
-  }
+  constexpr int buffer_bytes(DType x_type) const { return warps * tokens * kChunkK * size_of(x_type); }
   constexpr int partial_bytes() const { return pass_tiles * k_warps * tile_sum_bytes(); }
   constexpr int inbox_bytes() const { return split > 1 ? pass_tiles * tile_sum_bytes() + kCellBytes : 0; }
   constexpr int affine_bytes() const { return pass_tiles * kTileRows * 8; }

@@ -39,7 +39,8 @@ def run(options: argparse.Namespace) -> int:
         print(f"{label} ({note}): {listed}" if note else f"{label}: {len(paths)} layers")
     if report.note:
         print(report.note)
-    print(f"Wrote {options.out}: {format_bytes(report.bytes_before)} -> {format_bytes(report.bytes_after)}")
+    written = sum(file.stat().st_size for file in options.out.expanduser().glob("*.safetensors"))
+    print(f"Wrote {options.out}, with {format_bytes(written)} of weights")
     return 0
 
 

@@ -1,7 +1,8 @@
-"""Generation with a KV cache: one compiled program for the prompt, and one for each further token."""
+"""Generation with a KV cache: one compiled program for the prompt, and one for the further tokens."""
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -61,8 +62,8 @@ class State(NamedTuple):
 class Programs:
     """The compiled halves of generation. Both take the model's arrays as a flat list, which is quick to pass.
 
-    `prefill(weights, pieces [P, B, T], padding [B], key, capacity)` and `step(weights, state)` return the
-    state and a copy of its tokens, which the host can read while the next step runs.
+    `prefill(weights, pieces [P, B, T], padding [B], key, capacity)` and `advance(weights, state, count)`
+    return the state and the new tokens `[steps, B]`, which the host can read while the next call runs.
     """
 
     def __init__(self, graph: Any, structure: Any, sampling: Sampling) -> None:
@@ -82,18 +83,22 @@ class Programs:
             cache, last = jax.lax.scan(
                 read, Cache.empty(model.config, capacity, padding, model.dtype), pieces
             )
-            return pick(model, last[-1], cache, key)
+            state, tokens = pick(model, last[-1], cache, key)
+            return state, tokens[None]
 
-        def step(weights: list[jax.Array], state: State) -> tuple[State, jax.Array]:
-            model = rebuild(weights)
-            hidden, cache = model.hidden_states(state.tokens[:, None], state.cache)
-            return pick(model, hidden[:, 0], cache, state.key)
+        def advance(weights: list[jax.Array], state: State, count: int) -> tuple[State, jax.Array]:
+            def step(state: State, _: None) -> tuple[State, jax.Array]:
+                model = rebuild(weights)
+                hidden, cache = model.hidden_states(state.tokens[:, None], state.cache)
+                return pick(model, hidden[:, 0], cache, state.key)
+
+            return jax.lax.scan(step, state, length=count)
 
         def rebuild(weights: list[jax.Array]) -> Decoder:
             return nnx.merge(graph, jax.tree.unflatten(structure, weights))
 
         self.prefill = jax.jit(prefill, static_argnums=4)
-        self.step = jax.jit(step, donate_argnums=1)
+        self.advance = jax.jit(advance, donate_argnums=1, static_argnums=2)
 
 
 _cached_programs = functools.lru_cache(maxsize=8)(Programs)
@@ -103,6 +108,11 @@ def programs_of(model: Decoder, sampling: Sampling) -> tuple[Programs, list[jax.
     graph, state = nnx.split(model)
     weights, structure = jax.tree.flatten(state)
     return _cached_programs(graph, structure, sampling), weights
+
+
+def steps_per_call() -> int:
+    """Handing a large model's arrays to a GPU takes the host longer than one NVFP4 step takes the GPU."""
+    return 1 if jax.default_backend() == "cpu" else 4
 
 
 def lay_out(prompts: Prompts, max_new_tokens: int, config: Config) -> tuple[np.ndarray, np.ndarray, int]:
@@ -171,15 +181,18 @@ def stream(
     stops = list(model.config.stop_tokens if stop_tokens is None else stop_tokens)
     shape = () if _is_single(prompts) else padding.shape
 
-    def steps() -> Iterator[np.ndarray]:
+    def picks() -> Iterator[np.ndarray]:
         state, pending = programs.prefill(weights, pieces, padding, jax.random.key(seed), capacity)
+        for _ in range(1, max_new_tokens, steps_per_call()):
+            # The next call is queued before this one is read, so the device never waits for the host.
+            latest, (state, pending) = pending, programs.advance(weights, state, steps_per_call())
+            yield from np.asarray(latest)
+        yield from np.asarray(pending)
+
+    def steps() -> Iterator[np.ndarray]:
         tokens, ended = np.zeros_like(padding), np.zeros(padding.shape, bool)
-        for remaining in reversed(range(max_new_tokens)):
-            latest = pending
-            # The next step is queued before this one is read, so the device never waits for the host.
-            if remaining:
-                state, pending = programs.step(weights, state)
-            tokens = np.where(ended, tokens, np.asarray(latest))
+        for latest in itertools.islice(picks(), max_new_tokens):
+            tokens = np.where(ended, tokens, latest)
             if (tokens == _NOT_FINITE).any():
                 raise FloatingPointError(
                     f"The logits are not finite: the weights are damaged, or {model.dtype} overflowed."

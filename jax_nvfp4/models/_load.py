@@ -12,7 +12,7 @@ from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.typing import DTypeLike
 
-from jax_nvfp4._array import BLOCK_SIZE
+from jax_nvfp4._array import BLOCK_SIZE, without_swizzle
 from jax_nvfp4._validation import float_dtype
 from jax_nvfp4.checkpoint import CheckpointError, save_checkpoint
 from jax_nvfp4.checkpoint._folder import CONFIG, Location, read_json
@@ -160,7 +160,7 @@ def save(model: Decoder, path: Location, *, dtype: DTypeLike | None = None, **op
 def _tensors_of(slot: Slot, model: Decoder, dtype: np.dtype) -> Iterator[tuple[str, Any]]:
     scales = {}
     if isinstance(slot.holder, PackedKernel):
-        value = jax.device_get(dataclasses.replace(get_weight(slot.layers[0]), swizzled_scales=None))
+        value = jax.device_get(without_swizzle(get_weight(slot.layers[0])))
         if slot.holder.input_scale is not None:
             # An expert that calibration never reached takes the scale under which no other is clipped.
             recorded = np.asarray(slot.holder.input_scale)

@@ -96,7 +96,10 @@ def test_pickles_are_never_read(tmp_path):
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4_SVD"}}, "NVFP4_SVD"),
-        ({"quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"a": 1}}}, "transform"),
+        (
+            {"quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"a": 1}}},
+            "transform",
+        ),
     ],
 )
 def test_a_config_that_lies_or_asks_for_what_is_not_implemented(tmp_path, change, cause):
@@ -107,7 +110,11 @@ def test_a_config_that_lies_or_asks_for_what_is_not_implemented(tmp_path, change
 
 
 JSON_VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers(-2, 2**64) | st.floats() | st.sampled_from(["U8", "F32", "I64", ""]),
+    st.none()
+    | st.booleans()
+    | st.integers(-2, 2**64)
+    | st.floats()
+    | st.sampled_from(["U8", "F32", "I64", ""]),
     lambda values: st.lists(values, max_size=3),
     max_leaves=4,
 )
@@ -116,8 +123,14 @@ JSON_VALUES = st.recursive(
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     folder = tmp_path_factory.mktemp("small")
-    folders.write_raw(folder, {k: v for k, v in folders.read_raw(folders.MODELOPT).items() if f"{LAYER}.weight" in k})
-    return folder / "model.safetensors", *folders.split_file(folder / "model.safetensors"), nvfp4.load_checkpoint(folder)
+    folders.write_raw(
+        folder, {k: v for k, v in folders.read_raw(folders.MODELOPT).items() if f"{LAYER}.weight" in k}
+    )
+    return (
+        folder / "model.safetensors",
+        *folders.split_file(folder / "model.safetensors"),
+        nvfp4.load_checkpoint(folder),
+    )
 
 
 @hypothesis.settings(max_examples=150, derandomize=True, deadline=None, database=None)

@@ -50,15 +50,23 @@ def test_logits_on_the_fused_kernels(name):
 
 @pytest.mark.parametrize(
     ("name", "codes", "input_scale", "power"),
-    [("llama_modelopt_nvfp4", "weight", "input_scale", 1), ("llama_ct_nvfp4", "weight_packed", "input_global_scale", -1)],
+    [
+        ("llama_modelopt_nvfp4", "weight", "input_scale", 1),
+        ("llama_ct_nvfp4", "weight_packed", "input_global_scale", -1),
+    ],
 )
 def test_bytes_arrive_unchanged_and_scales_multiply(name, codes, input_scale, power):
-    raw, tensors = folders.read_raw(folders.CHECKPOINTS / name), nvfp4.load_checkpoint(folders.CHECKPOINTS / name)
+    raw, tensors = (
+        folders.read_raw(folders.CHECKPOINTS / name),
+        nvfp4.load_checkpoint(folders.CHECKPOINTS / name),
+    )
     w = tensors[f"{DOWN}.weight"]
     assert (w.shape, w.axis, w.dtype) == ((128, 352), -1, jnp.bfloat16)
     assert same_bits(w.codes, raw[f"{DOWN}.{codes}"])
     assert same_bits(w.block_scales, raw[f"{DOWN}.weight_scale"].view(np.uint8))
-    np.testing.assert_allclose(tensors[f"{DOWN}.input_scale"], raw[f"{DOWN}.{input_scale}"].item() ** power, 1e-6)
+    np.testing.assert_allclose(
+        tensors[f"{DOWN}.input_scale"], raw[f"{DOWN}.{input_scale}"].item() ** power, 1e-6
+    )
 
 
 def test_old_spellings_in_a_config_saved_on_windows(tmp_path):
@@ -66,16 +74,25 @@ def test_old_spellings_in_a_config_saved_on_windows(tmp_path):
     file = folder / "config.json"
     rope = json.loads(file.read_text())["rope_parameters"]
     folders.edit_json(
-        file, rope_parameters=..., rope_theta=rope.pop("rope_theta"), rope_scaling=rope, dtype=..., torch_dtype="float32"
+        file,
+        rope_parameters=...,
+        rope_theta=rope.pop("rope_theta"),
+        rope_scaling=rope,
+        dtype=...,
+        torch_dtype="float32",
     )
     file.write_bytes(codecs.BOM_UTF8 + file.read_bytes().replace(b", ", b",\r\n"))
-    np.testing.assert_allclose(logits(models.load(folder), expected["input_ids"]), expected["logits"], atol=1e-4)
+    np.testing.assert_allclose(
+        logits(models.load(folder), expected["input_ids"]), expected["logits"], atol=1e-4
+    )
 
 
 def test_tensors_are_believed_over_the_list_of_exclusions(tmp_path):
     folder = folders.copy("llama3_ct_shards", tmp_path)
     scheme = json.loads((folder / "config.json").read_text())["quantization_config"]
-    folders.edit_json(folder / "config.json", quantization_config=scheme | {"ignore": ["lm_head", "re:.*mlp.*"]})
+    folders.edit_json(
+        folder / "config.json", quantization_config=scheme | {"ignore": ["lm_head", "re:.*mlp.*"]}
+    )
     model = models.load(folder)
     assert is_quantized(model.lm_head) and is_quantized(model.layers[0].mlp.down_proj)
 

@@ -25,7 +25,9 @@ def assert_same_tensors(ours, theirs):
 def test_absmax_writes_the_bytes_of_modelopt(tmp_path):
     out = tmp_path / "out"
     models.quantize_checkpoint(folders.DENSE, out, method="absmax", max_shard_bytes=100_000)
-    assert_same_tensors(folders.read_raw(out), folders.read_raw(folders.copy("llama_modelopt_w4a16", tmp_path)))
+    assert_same_tensors(
+        folders.read_raw(out), folders.read_raw(folders.copy("llama_modelopt_w4a16", tmp_path))
+    )
     shard_of = json.loads((out / "model.safetensors.index.json").read_text())["weight_map"]
     assert len(set(shard_of.values())) > 2
     for name, shard in shard_of.items():
@@ -91,7 +93,9 @@ def test_nothing_is_overwritten_unasked(tmp_path):
         models.quantize_checkpoint(tmp_path / "out", tmp_path / "out", overwrite=True)
 
 
-@pytest.mark.parametrize(("options", "cause"), [({"axis": -2}, r"pass its \.T"), ({"axis": -1, "per_row": True}, "per_row")])
+@pytest.mark.parametrize(
+    ("options", "cause"), [({"axis": -2}, r"pass its \.T"), ({"axis": -1, "per_row": True}, "per_row")]
+)
 def test_a_weight_that_the_format_cannot_hold(tmp_path, options, cause):
     w = nvfp4.quantize(np.arange(1024, dtype=np.float32).reshape(32, 32), **options)
     with pytest.raises(CheckpointError, match=cause):

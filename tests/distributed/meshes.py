@@ -32,7 +32,9 @@ def place(value, mesh, *spec, abstract=False):
 def collectives(program):
     """Each one's name, and the element types that it moves."""
     pattern = r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
-    return [(name, set(re.findall(r"(\w+)\[", types))) for types, name in re.findall(pattern, program.as_text())]
+    return [
+        (name, set(re.findall(r"(\w+)\[", types))) for types, name in re.findall(pattern, program.as_text())
+    ]
 
 
 def names_of(program):

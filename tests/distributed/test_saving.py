@@ -36,7 +36,9 @@ def test_orbax_restores_an_array_onto_another_mesh(tmp_path, prepare):
 
 def test_orbax_restores_a_model_that_was_never_dense(tmp_path):
     def make():
-        return nnx.Sequential(nnx.Linear(256, 32, rngs=nnx.Rngs(0)), nnx.relu, nnx.Linear(32, 32, rngs=nnx.Rngs(1)))
+        return nnx.Sequential(
+            nnx.Linear(256, 32, rngs=nnx.Rngs(0)), nnx.relu, nnx.Linear(32, 32, rngs=nnx.Rngs(1))
+        )
 
     model, abstract = make(), nnx.eval_shape(make)
     quantize_model(model)

@@ -89,7 +89,10 @@ def test_a_4_bit_x_is_scaled_by_its_whole_row(kind):
 
 
 @each_kind
-@pytest.mark.parametrize(("x_spec", "w_spec", "expected"), [((), (None, None, "model"), []), ((None, "model"), (None, "model"), ["all-reduce"])])
+@pytest.mark.parametrize(
+    ("x_spec", "w_spec", "expected"),
+    [((), (None, None, "model"), []), ((None, "model"), (None, "model"), ["all-reduce"])],
+)
 def test_experts_shard_like_dense_weights(kind, x_spec, w_spec, expected):
     mesh, w, sizes = mesh_of(kind), random_weight(3, 256, 64), np.int32([2, 0, 5])
     program, y = compiled(mesh, nvfp4.ragged_dot, place(X, mesh, *x_spec), place(w, mesh, *w_spec), sizes)
@@ -100,7 +103,9 @@ def test_experts_shard_like_dense_weights(kind, x_spec, w_spec, expected):
 def test_shard_map_with_gradients():
     mesh, spec = mesh_of("auto"), jax.P(None, "model")
     product = jax.shard_map(
-        nvfp4.matmul, in_specs=(jax.P("data"), nvfp4.partition_spec(W, spec)), out_specs=jax.P("data", "model")
+        nvfp4.matmul,
+        in_specs=(jax.P("data"), nvfp4.partition_spec(W, spec)),
+        out_specs=jax.P("data", "model"),
     )
     x, w = place(X, mesh, "data"), place(W, mesh, *spec)
     assert not collectives(compiled(mesh, product, x, w)[0])
@@ -111,7 +116,9 @@ def test_shard_map_with_gradients():
 @each_kind
 def test_a_split_that_cuts_a_block(kind):
     mesh, a, x = mesh_of(kind), normal(96, 32), normal(8, 96)
-    _, y = compiled(mesh, lambda x, a: x @ nvfp4.quantize(a), place(x, mesh, None, "model"), place(a, mesh, "model"))
+    _, y = compiled(
+        mesh, lambda x, a: x @ nvfp4.quantize(a), place(x, mesh, None, "model"), place(a, mesh, "model")
+    )
     w = nvfp4.quantize(a)
     assert error(y, x @ dense(w)) < 1e-6
     with pytest.raises(ValueError, match="would cut a block"):
@@ -151,8 +158,13 @@ def test_the_gpu_compiler_keeps_the_kernels_local(kind, layout):
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
-    command, env = [sys.executable, Path(__file__).with_name("one_of_two.py"), address], os.environ | {"JAX_PLATFORMS": "cpu"}
-    processes = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True, env=env) for rank in "01"]
+    command, env = (
+        [sys.executable, Path(__file__).with_name("one_of_two.py"), address],
+        os.environ | {"JAX_PLATFORMS": "cpu"},
+    )
+    processes = [
+        subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True, env=env) for rank in "01"
+    ]
     try:
         outputs = [process.communicate(timeout=180)[0] for process in processes]
     finally:

@@ -70,7 +70,8 @@ def test_patterns(patterns, expected):
 )
 def test_a_failed_swap_changes_nothing(options, message):
     model = build(MLP)
-    model.up.kernel.set_value(model.up.kernel[...].at[3, 4].set(jnp.nan))
+    if not options:
+        model.up.kernel.set_value(model.up.kernel[...].at[3, 4].set(jnp.nan))
     before = nnx.clone(model)
     with pytest.raises(ValueError, match=message):
         nnx4.quantize_model(model, **options)

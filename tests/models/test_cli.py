@@ -46,7 +46,10 @@ def test_calibration_brings_a_model_nearer_and_windows_text_reads_alike(run, den
     clean.write_bytes(TEXT.encode())
     windows.write_bytes(codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode())
     assert run("quantize", dense, tmp_path / "mse")[0] == 0
-    assert "Quantized by gptq" in run("quantize", dense, tmp_path / "gptq", "--calibration", windows, "--window", 128)[1]
+    assert (
+        "Quantized by gptq"
+        in run("quantize", dense, tmp_path / "gptq", "--calibration", windows, "--window", 128)[1]
+    )
     assert nvfp4.load_checkpoint(tmp_path / "gptq")["model.layers.0.mlp.down_proj.input_scale"] > 0
 
     def report(model, text):

@@ -18,7 +18,9 @@ def llama():
 
 @pytest.mark.parametrize("name", ["llama_modelopt_nvfp4", "qwen3_moe_ct"])
 def test_each_token_is_the_likeliest_of_the_specification(name):
-    tokens = models.generate(models.load(folders.CHECKPOINTS / name, dtype=jnp.float32), PROMPTS, 19, stop_tokens=())
+    tokens = models.generate(
+        models.load(folders.CHECKPOINTS / name, dtype=jnp.float32), PROMPTS, 19, stop_tokens=()
+    )
     assert tokens.shape == (2, 19)
     whole = np.array([[*prompt, *new, *[0] * 7][:26] for prompt, new in zip(PROMPTS, tokens, strict=True)])
     with jax.default_device("cpu"):
@@ -37,11 +39,16 @@ def test_a_sequence_ends_at_its_stop_token(llama):
 
 
 def test_sampling_follows_its_seed(llama):
-    first, again, other = (models.generate(llama, PROMPTS[0], 8, temperature=1.0, top_k=50, seed=s, stop_tokens=()) for s in (1, 1, 2))
+    first, again, other = (
+        models.generate(llama, PROMPTS[0], 8, temperature=1.0, top_k=50, seed=s, stop_tokens=())
+        for s in (1, 1, 2)
+    )
     assert first.tolist() == again.tolist() != other.tolist()
 
 
-@pytest.mark.parametrize(("prompt", "count", "cause"), [([], 4, "one or more"), ([256], 4, "must lie in"), ([1], 10**9, "context")])
+@pytest.mark.parametrize(
+    ("prompt", "count", "cause"), [([], 4, "one or more"), ([256], 4, "must lie in"), ([1], 10**9, "context")]
+)
 def test_bad_prompts(llama, prompt, count, cause):
     with pytest.raises(ValueError, match=cause):
         models.generate(llama, prompt, count)

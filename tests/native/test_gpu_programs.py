@@ -45,19 +45,30 @@ def test_a_model_is_one_cuda_graph_of_our_calls_with_no_dense_weight(m, kernel, 
     assert len(outermost) == 1 and "kCommandBuffer" in outermost[0]
 
 
-@pytest.mark.parametrize(("capability", "m", "kernel"), [(75, 1, "gemv"), (75, 200, "dequantize"), (80, 16, "mma"), (89, 4096, "dequantize")])
+@pytest.mark.parametrize(
+    ("capability", "m", "kernel"),
+    [(75, 1, "gemv"), (75, 200, "dequantize"), (80, 16, "mma"), (89, 4096, "dequantize")],
+)
 def test_other_gpus_get_kernels_that_they_have(capability, m, kernel):
     if capability // 10 not in (built // 10 for built in _extension.architectures()):
         pytest.skip("the module was not built for it")
-    assert kernels_in(compile_for_gpu(nvfp4.matmul, rows(m, D), weight(D, D), capability=capability)) == [kernel]
+    assert kernels_in(compile_for_gpu(nvfp4.matmul, rows(m, D), weight(D, D), capability=capability)) == [
+        kernel
+    ]
 
 
 @pytest.mark.skipif(not _sm120.runs_on(120), reason="the module was not built for SM120")
 @pytest.mark.parametrize("prepacked", [False, True])
 def test_sm120_swizzles_only_a_weight_that_was_not_prepacked(prepacked):
     w = jax.eval_shape(nvfp4.prepack, weight(D, D)) if prepacked else weight(D, D)
-    program = compile_for_gpu(functools.partial(nvfp4.matmul, quantize_x=True), rows(512, D), w, capability=120)
-    assert sorted(kernels_in(program)) == ["sm120_gemm", "sm120_quantize", *["sm120_swizzle"] * (not prepacked)]
+    program = compile_for_gpu(
+        functools.partial(nvfp4.matmul, quantize_x=True), rows(512, D), w, capability=120
+    )
+    assert sorted(kernels_in(program)) == [
+        "sm120_gemm",
+        "sm120_quantize",
+        *["sm120_swizzle"] * (not prepacked),
+    ]
 
 
 def test_one_layer_is_dense_at_a_time_forward_and_backward():
@@ -65,7 +76,9 @@ def test_one_layer_is_dense_at_a_time_forward_and_backward():
         return chain(x, weights, implementation="dequantize").astype(jnp.float32).sum()
 
     for function in (loss, jax.grad(loss)):
-        assert scratch(compile_for_gpu(function, rows(16, D), [weight(D, D)] * DEPTH)) < 2 * DENSE_BYTES + 2**25
+        assert (
+            scratch(compile_for_gpu(function, rows(16, D), [weight(D, D)] * DEPTH)) < 2 * DENSE_BYTES + 2**25
+        )
 
 
 @pytest.mark.parametrize("implementation", [None, "dequantize", "xla"])

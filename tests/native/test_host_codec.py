@@ -22,7 +22,9 @@ def test_quantizing_gives_the_specifications_bytes(method, size):
         expected = jax.device_get(nvfp4.quantize(blocks, axis=-1, method=method))
     codes, block_scales = np.empty(2000, np.uint64), np.empty(2000, np.uint8)
     scales = expected.scale_bits.view(np.float32).copy()
-    native.quantize_blocks(blocks, scales, method == "mse", float(np.finfo(np.float32).max), codes, block_scales)
+    native.quantize_blocks(
+        blocks, scales, method == "mse", float(np.finfo(np.float32).max), codes, block_scales
+    )
     np.testing.assert_array_equal(block_scales, expected.block_scales[:, 0])
     np.testing.assert_array_equal(codes.view(np.uint8).reshape(-1, 8), expected.codes)
 
@@ -31,4 +33,6 @@ def test_dequantizing_every_code_under_every_scale():
     codes, block_scales = np.full(127, 0xFEDCBA9876543210, np.uint64), np.arange(127, dtype=np.uint8)
     scales, values = np.full(127, 0.5, np.float32), np.empty((127, 16), np.float32)
     native.dequantize_blocks(codes, block_scales, scales, values)
-    np.testing.assert_array_equal(values, oracle.decode(codes.view(np.uint8).reshape(-1, 8), block_scales[:, None], scales))
+    np.testing.assert_array_equal(
+        values, oracle.decode(codes.view(np.uint8).reshape(-1, 8), block_scales[:, None], scales)
+    )

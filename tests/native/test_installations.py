@@ -9,12 +9,17 @@ from oracle import BF16, dense, error, normal, random_weight
 import jax_nvfp4 as nvfp4
 from jax_nvfp4 import _dispatch, _extension
 
-AMPERE = types.SimpleNamespace(compute_capability="8.0", device_kind="A100", core_count=108, shared_memory_per_block_optin=166_912)
+AMPERE = types.SimpleNamespace(
+    compute_capability="8.0", device_kind="A100", core_count=108, shared_memory_per_block_optin=166_912
+)
 
 
 def module(architectures, driver=13000):
     return types.SimpleNamespace(
-        ARCHITECTURES=architectures, PTX_ARCHITECTURE=architectures[-1], CUDA_VERSION=13000, driver_version=lambda: driver
+        ARCHITECTURES=architectures,
+        PTX_ARCHITECTURE=architectures[-1],
+        CUDA_VERSION=13000,
+        driver_version=lambda: driver,
     )
 
 

@@ -47,7 +47,9 @@ def test_other_indexing_is_refused(key):
         random_weight(3, 32, 5)[key]
 
 
-@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray, jnp.sin, lambda w: w + 1, lambda w: np.ones(4) * w])
+@pytest.mark.parametrize(
+    "convert", [np.asarray, jnp.asarray, jnp.sin, lambda w: w + 1, lambda w: np.ones(4) * w]
+)
 def test_it_never_turns_dense_by_itself(convert):
     with pytest.raises(TypeError):
         convert(random_weight(32, 4))
@@ -70,7 +72,9 @@ def test_the_matmul_operator():
 @pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
 def test_packed_bytes_pass_through_unchanged(scale_shape, place):
     source, scale = random_weight(2, 40, 5), np.abs(normal(*scale_shape))
-    w = NVFP4Array.from_packed(*map(place, (source.codes, source.block_scales.view(jnp.float8_e4m3fn), scale)))
+    w = NVFP4Array.from_packed(
+        *map(place, (source.codes, source.block_scales.view(jnp.float8_e4m3fn), scale))
+    )
     assert (w.shape, w.axis, w.dtype) == ((2, 5, 40), -1, BF16)
     per_row = np.broadcast_to(np.reshape(scale, scale_shape + (1,) * (2 - len(scale_shape))), (2, 5))
     assert all(map(same_bits, w.to_packed(), (source.codes, source.block_scales, per_row)))
@@ -81,7 +85,9 @@ def test_larger_blocks_are_exact_when_named_and_refused_when_not(k):
     codes, scales = random_weight(k, 8).codes, random_weight(32, 8).block_scales
     w = NVFP4Array.from_packed(codes, scales, 0.5, block_size=32)
     np.testing.assert_array_equal(dense(w), decode(codes, scales.repeat(2, 1), 0.5))
-    with pytest.raises(ValueError, match=r"block_size=16 need block_scales of shape \(8, [34]\), got \(8, 2\)"):
+    with pytest.raises(
+        ValueError, match=r"block_size=16 need block_scales of shape \(8, [34]\), got \(8, 2\)"
+    ):
         NVFP4Array.from_packed(codes, scales, 0.5)
 
 

@@ -51,7 +51,9 @@ BAD_VALUES = {
     r"\[G, K, N\], got \(32, 8\)": lambda: ragged_dot(X, W, SIZES),
     r"x must have shape \[M, 32\]": lambda: ragged_dot(X[None], EXPERTS, SIZES),
     r"group_sizes must have shape \(2,\).*got \(1,\)": lambda: ragged_dot(X, EXPERTS, SIZES[:1]),
-    r"implementation must be one of.*got 'gemv'": lambda: ragged_dot(X, EXPERTS, SIZES, implementation="gemv"),
+    r"implementation must be one of.*got 'gemv'": lambda: ragged_dot(
+        X, EXPERTS, SIZES, implementation="gemv"
+    ),
     r"\[\.\.\., N, K/2\], got \(16,\)": lambda: from_packed(W.codes[0], W.block_scales[0], 1),
     r"multiple of 16, got 8": lambda: from_packed(W.codes, W.block_scales, 1, block_size=8),
     r"NaN or negative E4M3": lambda: from_packed(W.codes, W.block_scales | 0x7F, 1),
@@ -75,7 +77,9 @@ BAD_TYPES = {
     r"ws\[1\] must be an NVFP4Array": lambda: concatenate([W, A]),
     r"group_sizes must be integers": lambda: ragged_dot(X, EXPERTS, SIZES.astype(np.float32)),
     r"codes must be uint8.*got int8": lambda: from_packed(W.codes.view(np.int8), W.block_scales, 1),
-    r"uint8 or float8_e4m3fn, got float32": lambda: from_packed(W.codes, W.block_scales.astype(np.float32), 1),
+    r"uint8 or float8_e4m3fn, got float32": lambda: from_packed(
+        W.codes, W.block_scales.astype(np.float32), 1
+    ),
 }
 
 

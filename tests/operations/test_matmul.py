@@ -49,7 +49,9 @@ def test_both_sides_of_each_dispatch_threshold(dtype, quantize_x):
 
 
 @each_matmul
-@pytest.mark.parametrize(("dtype", "bias_dtype", "result"), [(BF16, F32, F32), (F16, BF16, F32), (F32, F16, BF16)])
+@pytest.mark.parametrize(
+    ("dtype", "bias_dtype", "result"), [(BF16, F32, F32), (F16, BF16, F32), (F32, F16, BF16)]
+)
 def test_mixed_dtypes(matmul, dtype, bias_dtype, result):
     matmul.runnable([(6, 256, 40)], dtype)
     x, w, bias = normal(2, 3, 256, dtype=dtype), random_weight(256, 40), normal(40, dtype=bias_dtype)
@@ -164,7 +166,9 @@ def test_stale_memory_changes_nothing(matmul):
         first = np.asarray(matmul(x, w))
         for byte in 0x7F, 0xFF:
             # Freed at once, these are the blocks that the allocator hands out next.
-            jax.block_until_ready([jnp.full(2**size, byte, jnp.uint8) for size in (10, 16, 22) for _ in range(8)])
+            jax.block_until_ready(
+                [jnp.full(2**size, byte, jnp.uint8) for size in (10, 16, 22) for _ in range(8)]
+            )
             assert same_bits(matmul(x, w), first)
         assert error(first, matmul.expected(x, w)) <= TOLERANCE[BF16]
 

@@ -67,10 +67,15 @@ def test_matmul_of_any_shape_and_size(leading, k, n, dtype, data):
 
 
 @examples(8)
-@hypothesis.given(st.integers(1, 90), lengths, st.integers(1, 70), dtypes, st.lists(st.integers(-3, 40), max_size=9))
+@hypothesis.given(
+    st.integers(1, 90), lengths, st.integers(1, 70), dtypes, st.lists(st.integers(-3, 40), max_size=9)
+)
 def test_ragged_dot_of_any_shape(m, k, n, dtype, sizes):
     x, w = normal(m, k, dtype=dtype), random_weight(len(sizes), k, n)
-    y, magnitudes = nvfp4.ragged_dot(x, w, np.array(sizes, int)), oracle.ragged_dot(abs(x), abs(dense(w)), sizes)
+    y, magnitudes = (
+        nvfp4.ragged_dot(x, w, np.array(sizes, int)),
+        oracle.ragged_dot(abs(x), abs(dense(w)), sizes),
+    )
     assert_close(y, oracle.ragged_dot(x, dense(w), sizes), magnitudes, dtype)
 
 

@@ -59,13 +59,17 @@ def test_division_is_correctly_rounded():
     with np.errstate(over="ignore", under="ignore"):
         expected = a / b
     normal_results = expected > np.finfo(F32).tiny
-    np.testing.assert_array_equal(np.asarray(jax.jit(_reference.divide)(a, b))[normal_results], expected[normal_results])
+    np.testing.assert_array_equal(
+        np.asarray(jax.jit(_reference.divide)(a, b))[normal_results], expected[normal_results]
+    )
 
 
 @pytest.mark.gpu
 @each_dtype
 @pytest.mark.parametrize("method", ["absmax", "mse"])
-@pytest.mark.parametrize(("shape", "axis"), [((2, 211, 1040), -1), ((3, 528, 33), -2), ((5, 22), -1), ((70, 264), -2)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((2, 211, 1040), -1), ((3, 528, 33), -2), ((5, 22), -1), ((70, 264), -2)]
+)
 def test_the_kernel_gives_the_bytes_of_the_specification(dtype, method, shape, axis):
     a = np.random.default_rng(0).standard_t(3, shape).astype(dtype)
     on_gpu = nvfp4.quantize(a, axis=axis, method=method, implementation="cuda")
@@ -105,7 +109,11 @@ def test_degenerate_inputs(implementation, method):
     with np.errstate(invalid="ignore"):
         by_matrix, by_row, given = (dense(quantize(a, **o)) for o in ({}, {"per_row": True}, {"scale": 0.01}))
     spoilt_rows = ~np.isfinite(a).all(-1, keepdims=True)
-    for result, spoilt in (by_matrix, spoilt_rows.any(1, keepdims=True)), (by_row, spoilt_rows), (given, spoilt_rows):
+    for result, spoilt in (
+        (by_matrix, spoilt_rows.any(1, keepdims=True)),
+        (by_row, spoilt_rows),
+        (given, spoilt_rows),
+    ):
         np.testing.assert_array_equal(np.isnan(result), np.broadcast_to(spoilt, a.shape))
         assert not result[0].any()
         assert np.abs(result[3]).max() < 1e-36
@@ -116,7 +124,9 @@ def test_degenerate_inputs(implementation, method):
 def test_a_scale_that_is_too_small_saturates(implementation):
     a = normal(4, 64)
     scale = 0.3 * np.abs(a).max() / 2688
-    run = jax.jit(lambda scale: nvfp4.quantize(a, axis=-1, method="absmax", scale=scale, implementation=implementation))
+    run = jax.jit(
+        lambda scale: nvfp4.quantize(a, axis=-1, method="absmax", scale=scale, implementation=implementation)
+    )
     assert np.max(run(scale).block_scales) == 0x7E
     assert np.abs(dense(run(scale))).max() == pytest.approx(0.3 * np.abs(a).max())
     for unusable in 0.0, -1.0, np.inf:

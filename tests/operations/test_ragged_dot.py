@@ -49,7 +49,11 @@ def test_any_group_sizes(implementation, dtype, m, groups, k, n):
 @each_ragged_dot
 @each_dtype
 def test_values_and_gradients_are_those_of_lax(implementation, dtype):
-    x, w, cotangent = normal(50, 128, dtype=dtype), random_weight(4, 128, 40), normal(50, 40, dtype=dtype, seed=2)
+    x, w, cotangent = (
+        normal(50, 128, dtype=dtype),
+        random_weight(4, 128, 40),
+        normal(50, 40, dtype=dtype, seed=2),
+    )
     ragged_dot = forced(implementation, x, w)
 
     @jax.jit(static_argnums=0)
@@ -86,13 +90,17 @@ def test_mapping_and_a_wider_result(implementation):
         assert error(y[1], oracle.ragged_dot(x[i], dense(w[j]), sizes[k])) < 1e-5
 
 
-@pytest.mark.parametrize(("m", "groups", "k", "n"), [(0, 2, 32, 8), (3, 0, 32, 8), (3, 2, 0, 8), (3, 2, 32, 0)])
+@pytest.mark.parametrize(
+    ("m", "groups", "k", "n"), [(0, 2, 32, 8), (3, 0, 32, 8), (3, 2, 0, 8), (3, 2, 32, 0)]
+)
 def test_empty_shapes(m, groups, k, n):
     y = nvfp4.ragged_dot(normal(m, k), random_weight(groups, k, n), np.ones(groups, np.int32))
     assert same_bits(y, np.zeros((m, n), F32))
 
 
-@pytest.mark.parametrize("sizes", [np.array([1, 2**32 + 1]), np.array([1, 2**31], np.uint32), np.array([1, 200], np.uint8)])
+@pytest.mark.parametrize(
+    "sizes", [np.array([1, 2**32 + 1]), np.array([1, 2**31], np.uint32), np.array([1, 200], np.uint8)]
+)
 def test_sizes_of_any_integer_type_never_wrap(sizes):
     x, w = normal(4, 22), random_weight(2, 22, 3)
     assert error(nvfp4.ragged_dot(x, w, sizes), oracle.ragged_dot(x, dense(w), [1, 3])) <= TOLERANCE[F32]

@@ -99,7 +99,12 @@ def test_shapes_alone():
 
 @pytest.mark.parametrize(
     "setting",
-    [jax.disable_jit, jax.enable_x64, lambda: jax.numpy_rank_promotion("raise"), lambda: jax.numpy_dtype_promotion("strict")],
+    [
+        jax.disable_jit,
+        jax.enable_x64,
+        lambda: jax.numpy_rank_promotion("raise"),
+        lambda: jax.numpy_dtype_promotion("strict"),
+    ],
     ids=["no-jit", "x64", "no-rank-promotion", "strict-dtypes"],
 )
 def test_global_settings_change_nothing(setting):
@@ -117,7 +122,9 @@ def test_global_settings_change_nothing(setting):
 def test_explain_takes_arrays_or_shapes():
     x, w = normal(2, 3, K, dtype=BF16), random_weight(K, N)
     explanation = nvfp4.explain(x, w, normal(N))
-    assert explanation == nvfp4.explain((6, K), (K, N)) == nvfp4.explain(x, jax.eval_shape(lambda: w), bias=None)
+    assert (
+        explanation == nvfp4.explain((6, K), (K, N)) == nvfp4.explain(x, jax.eval_shape(lambda: w), bias=None)
+    )
     assert (explanation.implementation == "xla") == (jax.default_backend() != "gpu")
     assert str(explanation) == f"{explanation.implementation}: {explanation.reason}"
     assert nvfp4.explain((6, K), (4, K, N), implementation="xla").implementation == "xla"

@@ -10,12 +10,18 @@ import folders
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if page.exists() and "```python" in page.read_text()]
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if page.exists() and "```python" in page.read_text()
+]
 
 
 def run(script, *arguments):
     env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    return subprocess.check_output([sys.executable, ROOT / "examples" / script, *arguments], env=env, text=True)
+    return subprocess.check_output(
+        [sys.executable, ROOT / "examples" / script, *arguments], env=env, text=True
+    )
 
 
 @pytest.mark.parametrize("script", ["swap_nnx.py", "swap_linen.py"])
@@ -35,7 +41,9 @@ def test_expert_parallel():
 
 @pytest.mark.download
 def test_lora_lowers_the_loss():
-    losses = [float(line.split()[-1]) for line in run("lora_finetune.py", "--layers=2", "--steps=8").splitlines()]
+    losses = [
+        float(line.split()[-1]) for line in run("lora_finetune.py", "--layers=2", "--steps=8").splitlines()
+    ]
     assert losses[-1] < 0.8 * losses[0]
 
 

@@ -37,14 +37,18 @@ def imported_parts():
             if isinstance(node, ast.Import | ast.ImportFrom)
             for alias in node.names
         ]
-        graph.setdefault(part, set()).update({name[1] for name in names if name[0] == "jax_nvfp4"} & LEVEL_OF.keys() - {part})
+        graph.setdefault(part, set()).update(
+            {name[1] for name in names if name[0] == "jax_nvfp4"} & LEVEL_OF.keys() - {part}
+        )
     return graph
 
 
 def test_imports_run_one_way():
     graph = imported_parts()
     assert graph.keys() == LEVEL_OF.keys()
-    assert [(part, other) for part in graph for other in graph[part] if LEVEL_OF[other] > LEVEL_OF[part]] == []
+    assert [
+        (part, other) for part in graph for other in graph[part] if LEVEL_OF[other] > LEVEL_OF[part]
+    ] == []
     graphlib.TopologicalSorter(graph).prepare()  # Raises on a cycle.
 
 

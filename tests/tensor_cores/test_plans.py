@@ -30,7 +30,10 @@ def test_every_plan_fits_its_gpu(capability):
         plans = tilings(kernel, product, gpu)
         assert bool(plans) == (kernel in gpu.kernels), product
         for tiling, time in plans:
-            assert getattr(_extension.native, f"{kernel}_shared_bytes")(product.workload, tiling) <= gpu.shared_memory
+            assert (
+                getattr(_extension.native, f"{kernel}_shared_bytes")(product.workload, tiling)
+                <= gpu.shared_memory
+            )
             assert 0 < time < math.inf
             assert 1 <= tiling[-1] <= 65535
             assert kernel == "wgmma" or capability == 90 or tiling[4] == 1, "only SM90 gets clusters"
@@ -78,7 +81,8 @@ def test_the_highest_precision_keeps_float32_off_the_tensor_cores():
 
 @pytest.mark.skipif(not _sm120.runs_on(120), reason="the module was built without the SM120 path")
 @pytest.mark.parametrize(
-    ("m", "n", "k", "cause"), [(512, 512, 512, None), (4, 512, 512, "M is below"), (512, 33, 512, "N = 33"), (512, 512, 48, "K = 48")]
+    ("m", "n", "k", "cause"),
+    [(512, 512, 512, None), (4, 512, 512, "M is below"), (512, 33, 512, "N = 33"), (512, 512, 48, "K = 48")],
 )
 def test_sm120_says_why_it_falls_back(m, n, k, cause):
     plan = plan_product(Product(m, n, k, BF16, BF16, quantized_x=True), GPUS[120])

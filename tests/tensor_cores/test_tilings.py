@@ -33,7 +33,9 @@ def with_few_clusters(kernel, tilings):
 def run_all(call, kernel, tilings, x, w, last, dtype):
     @jax.jit
     def run(x, w, last):
-        return [call(kernel, tiling, x, w.codes, w.block_scales, w.scale_bits, last, dtype) for tiling in tilings]
+        return [
+            call(kernel, tiling, x, w.codes, w.block_scales, w.scale_bits, last, dtype) for tiling in tilings
+        ]
 
     return run(x, w, last)
 
@@ -55,7 +57,9 @@ SHAPES = {
 
 
 @each_dtype
-@pytest.mark.parametrize(("kernel", "shape"), [(kernel, shape) for kernel in SHAPES for shape in SHAPES[kernel]], ids=str)
+@pytest.mark.parametrize(
+    ("kernel", "shape"), [(kernel, shape) for kernel in SHAPES for shape in SHAPES[kernel]], ids=str
+)
 def test_dense(kernel, shape, dtype):
     m, k, n = shape
     x, w, bias = normal(m, k, dtype=dtype), random_weight(k, n), normal(n, dtype=dtype)
@@ -67,7 +71,9 @@ def test_dense(kernel, shape, dtype):
 
 @each_kernel
 @each_dtype
-@pytest.mark.parametrize(("m", "groups", "k", "n"), [(40, 1024, 64, 24), (400, 70, 576, 137), (900, 3, 512, 200)])
+@pytest.mark.parametrize(
+    ("m", "groups", "k", "n"), [(40, 1024, 64, 24), (400, 70, 576, 137), (900, 3, 512, 200)]
+)
 def test_grouped(kernel, dtype, m, groups, k, n):
     rng = np.random.default_rng(0)
     sizes = rng.multinomial(m - 5, rng.dirichlet(np.full(groups, 0.5))).astype(np.int32)
@@ -111,7 +117,6 @@ def test_a_handler_refuses_a_tiling_that_cannot_run(kernel, tiling, cause):
 @pytest.mark.parametrize("m", [1, 2])
 @pytest.mark.parametrize("outlier", [2.0**-100, 2.0**20, 2.0**33, 2.0**100])
 def test_values_far_below_an_outlier_count_in_full(m, outlier):
-    """One or two bfloat16 tokens pass through float16, but only where that is exact."""
     x, w = normal(m, 1024, dtype=BF16), random_weight(1024, 64)
     x[0, 300], x[-1, 700] = outlier, -outlier
     w.codes[:, [150, 350]] = 0
