@@ -111,7 +111,7 @@ class NVFP4Array:
         return cls(*leaves, dtype=float_dtype("dtype", dtype))
 
     def to_packed(self) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Codes uint8 `[..., N, K/2]`, block scales uint8 `[..., N, ceil(K/16)]`, scale float32 `[..., N]`."""
+        """Codes `[..., N, K/2]` and block scales `[..., N, ceil(K/16)]` in uint8, and float32 `[..., N]`."""
         return self.codes, self.block_scales, lax.bitcast_convert_type(self.scale_bits, jnp.float32)
 
     @property
@@ -220,26 +220,27 @@ def check_array(name: str, w: Any) -> None:
         (np.uint32, shape[:-1]),
     ]:
         raise ValueError(
-            f"The leaves of {name} must be uint8 [..., N, K/2], uint8 [..., N, ceil(K/16)] and uint32 [..., N], "
-            f"got {', '.join(f'{dtype} {list(dims)}' for dtype, dims in given)}. Was the tree cast, or split "
-            "inside a block of 16?"
+            f"The leaves of {name} must be uint8 [..., N, K/2], uint8 [..., N, ceil(K/16)] and uint32 "
+            f"[..., N], got {', '.join(f'{dtype} {list(dims)}' for dtype, dims in given)}. Was the tree "
+            "cast, or split inside a block of 16?"
         )
     if w.uneven_k not in (None, 2 * shape[-1]):
         raise ValueError(
-            f"{name} is a part, with K = {2 * shape[-1]}, of an array with K = {w.uneven_k}. That split cuts a "
-            "block of 16. Shard along N, or pad K."
+            f"{name} is a part, with K = {2 * shape[-1]}, of an array with K = {w.uneven_k}. That split "
+            "cuts a block of 16. Shard along N, or pad K."
         )
 
 
 def scale_per_row(scale: Any, rows: tuple[int, ...]) -> Any:
-    """Broadcasts a scalar, `[...]` or `[..., N]` scale to float32 `rows = [..., N]`, on the host if it is there."""
+    """A scalar, `[...]` or `[..., N]` scale as float32 `rows = [..., N]`, on the host if it is there."""
     if not jnp.issubdtype(scale.dtype, jnp.floating) and not jnp.issubdtype(scale.dtype, jnp.integer):
         raise TypeError(f"scale must be a real number, got dtype {scale.dtype}.")
     if scale.shape == rows[:-1]:
         scale = scale[..., None]
     elif scale.shape not in (rows, (), (1,)):
         raise ValueError(
-            f"scale must be a scalar, one per matrix {rows[:-1]} or one per row {rows}, got shape {scale.shape}."
+            f"scale must be a scalar, one per matrix {rows[:-1]} or one per row {rows}, "
+            f"got shape {scale.shape}."
         )
     if isinstance(scale, np.ndarray):
         return np.broadcast_to(scale, rows).astype(np.float32, order="C")

@@ -21,10 +21,10 @@ def explain(
     preferred_element_type: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> _dispatch.Plan:
-    """The `implementation` that `matmul` would use on this device, and the `reason`. It raises where that would.
+    """The `implementation` that `matmul` would use on this device and the `reason`, or the call's error.
 
-    `x` and `w` may be arrays, abstract arrays or shapes. A shape stands for bfloat16. If `w` is `[G, K, N]`, the
-    answer is for `ragged_dot`. Under a mesh, pass one device's shapes.
+    `x` and `w` may be arrays, abstract arrays or shapes. A shape stands for bfloat16. If `w` is
+    `[G, K, N]`, the answer is for `ragged_dot`. Under a mesh, pass one device's shapes.
     """
     gpu = _gpu_of(x, w)
     x = jax.ShapeDtypeStruct(x, jnp.bfloat16) if isinstance(x, tuple | list) else x

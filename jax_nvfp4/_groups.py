@@ -1,4 +1,4 @@
-"""A ragged product without a grouped kernel: a loop over tiles of rows, which expands one expert at a time."""
+"""A ragged product without a grouped kernel: a loop over tiles of rows that expands one expert at a time."""
 
 from collections.abc import Callable
 

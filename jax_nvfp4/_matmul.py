@@ -84,15 +84,16 @@ def prepare(
 
     dtype, precision = _validation.result_dtype(x, preferred), _linear.default_precision()
     operation = Matmul(dtype, implementation, precision, quantize_x=bool(quantize_x) and not packed)
-    swizzled = w.swizzled_scales
+    swizzled, scales_shape = w.swizzled_scales, w.block_scales.shape
     if (
         (packed or quantize_x)
         and swizzled is not None
-        and swizzled.shape == _sm120.swizzled_shape(*w.block_scales.shape)
+        and swizzled.shape == _sm120.swizzled_shape(*scales_shape)
+        and w.swizzled_for is not None
+        and _sm120.swizzle_fits(w.swizzled_for, (n, scales_shape[1]))
     ):
-        if w.swizzled_for is not None and _sm120.swizzle_fits(w.swizzled_for, (n, w.block_scales.shape[1])):
-            operands["swizzled"] = swizzled
-            operation = dataclasses.replace(operation, swizzled_for=(n, w.block_scales.shape[1]))
+        operands["swizzled"] = swizzled
+        operation = dataclasses.replace(operation, swizzled_for=(n, w.block_scales.shape[1]))
     return operation, operands, operation.product(m, n, k, None if packed else np.dtype(x.dtype))
 
 
@@ -102,8 +103,8 @@ def check_weight(w: Any, rank: int, shape: str, advice: str = "") -> None:
         raise ValueError(f"w must have shape {shape}, got {w.shape}.{advice}")
     if w.axis != -2:
         raise ValueError(
-            f"w must be {shape} and blocked along K, but {w!r} is blocked along its last axis. Pass w.T if it is "
-            "[..., N, K], as checkpoints have it."
+            f"w must be {shape} and blocked along K, but {w!r} is blocked along its last axis. Pass w.T if "
+            "it is [..., N, K], as checkpoints have it."
         )
 
 

@@ -70,11 +70,10 @@ class Matmul(Linear):
         scale = operands.get("input_scale")
         if plan.implementation == "sm120":
             rest = *w, self._swizzled(operands), bias, self.dtype
-            return [
-                _sm120.matmul_packed(*weight_in(operands, "x_"), *rest)
-                if x is None
-                else _sm120.matmul(x, scale, *rest)
-            ]
+            if x is not None:
+                return [_sm120.matmul(x, scale, *rest)]
+            x_codes, x_block_scales, x_scale_bits = weight_in(operands, "x_")
+            return [_sm120.matmul_packed(x_codes, x_block_scales, x_scale_bits, *rest)]
 
         # Code x block scale is exact in bfloat16, so this is the product that SM120 computes.
         packed = weight_in(operands, "x_") if x is None else _quantize_rows(x, scale, on_kernels)

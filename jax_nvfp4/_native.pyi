@@ -22,7 +22,8 @@ def dequantize_blocks(
     codes: np.ndarray, block_scales: np.ndarray, row_scales: np.ndarray, values: np.ndarray
 ) -> None: ...
 
-# A workload is (M, N, K, groups or 0, bytes of an element of x). A target is (capability, SMs, shared memory).
+# A workload is (M, N, K, groups or 0, bytes of an element of x).
+# A target is (capability, SMs, shared memory).
 _Workload = tuple[int, int, int, int, int]
 _Target = tuple[int, int, int]
 

@@ -1,4 +1,4 @@
-"""An operation describes itself by named axes, as an einsum does. Its batching and sharding follow from those.
+"""An operation describes itself by named axes, as an einsum does. Batching and sharding follow from those.
 
 Axes in front of an operand's core axes come from `vmap` or from an operand of higher rank. Every result has
 them all, and an operand has any subset.
@@ -73,7 +73,7 @@ class Call:
         return cls(operation, tuple(operands), (owners,) * max(excess.values()))
 
     def bind(self, operands: Operands, partitioning: Any = None) -> Results:
-        """Applies the primitive: to the arrays of one device, unless `partitioning` comes from `_sharding`."""
+        """Applies the primitive: to one device's arrays, unless `partitioning` comes from `_sharding`."""
         call = dataclasses.replace(self, names=tuple(operands))
         return self.operation.primitive.bind(
             *same_variance(operands).values(), call=call, partitioning=partitioning
@@ -90,7 +90,7 @@ class Call:
         return {name: shape[len(self.leading_of(name)) :] for name, shape in self.named(shapes).items()}
 
     def leading_shape(self, shapes: Sequence[Shape]) -> Shape:
-        sizes = {}
+        sizes: dict[int, int] = {}
         for name, shape in self.named(shapes).items():
             sizes.update(zip(self.leading_of(name), shape, strict=False))
         return tuple(sizes[axis] for axis in range(len(self.leading)))

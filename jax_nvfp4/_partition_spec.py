@@ -58,6 +58,6 @@ def partition_spec(w: NVFP4Array, spec: PartitionSpec | NamedSharding) -> Any:
 
 
 def swizzled_spec(rows: int, entries: Sequence[Any], mesh: Any) -> PartitionSpec:
-    """That of prepacked scales, given the entries for `[..., N]`. They are split only into whole tiles of 128 rows."""
+    """That of prepacked scales, given the entries for `[..., N]`. They split only into whole tiles."""
     parts = math.prod(mesh.shape[axis] for axis in mesh_axes(entries[-1])) if mesh else 1
     return PartitionSpec(*entries[:-1], None if rows % (128 * parts) else entries[-1], None)

@@ -39,7 +39,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *values: Any, call: Call, partitioning
         compute = functools.partial(call.operation.compute, _dispatch.gpu_for(ctx) if cuda else None)
         function = functools.partial(run, compute, call)
     # From here on the arrays are plain ones, whatever mesh they are shards of.
-    plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+    avals: Any = ctx.avals_in
+    plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
     return mlir.lower_fun(function)(ctx.replace(avals_in=plain), *values)
 
 

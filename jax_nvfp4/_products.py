@@ -12,8 +12,8 @@ from jax_nvfp4._dispatch import Plan, Product
 
 _ONE_BITS = 0x3F800000
 
-# From this many rows on, a float32 copy of the result is worth avoiding. Rounding the scaled weight to bfloat16
-# instead adds as much error as rounding the result does.
+# From this many rows on, a float32 copy of the result is worth avoiding. Rounding the scaled weight to
+# bfloat16 instead adds as much error as rounding the result does.
 _ROUNDED_WEIGHT_ROWS = 256
 
 
@@ -39,7 +39,7 @@ class Weight(NamedTuple):
 
 
 def _when_needed(x: jax.Array, w: Weight) -> tuple[jax.Array, Weight]:
-    """Makes expanding `w` wait for `x`. Otherwise XLA may expand every layer at once, or keep it for later."""
+    """Makes expanding `w` wait for `x`. Otherwise XLA may expand every layer at once, or keep them."""
     return lax.optimization_barrier((x, w))
 
 

@@ -30,7 +30,7 @@ def _on_kernels(gpu: Gpu | None, implementation: str | None, array: jax.Array) -
 @_primitives.define("nvfp4_quantize")
 @dataclasses.dataclass(frozen=True)
 class Quantize(Operation):
-    """Codes and block scales of `a` under `scale`. With `flags_rows`, also `scale`, NaN where a row is not finite."""
+    """Codes and block scales of `a` under `scale`. `flags_rows` adds `scale`, NaN in non-finite rows."""
 
     axis: int
     method: str
@@ -104,7 +104,8 @@ def quantize(
         a: `[..., K, N]`, as Flax keeps a kernel, or `[..., N, K]` with `axis=-1`. K is even.
         axis: The axis that blocks of 16 run along: one of the last two.
         method: "mse" searches for each block's scale. "absmax" gives the bytes that ModelOpt does.
-        scale: The second-level scale to use: a scalar, `[...]` or `[..., N]`. By default each matrix gets its own.
+        scale: The second-level scale to use: a scalar, `[...]` or `[..., N]`. By default each matrix
+            gets its own.
         per_row: Whether each of the N rows gets its own second-level scale.
         implementation: "xla" or "cuda", to force one. Both give the same bytes.
     """
@@ -164,7 +165,7 @@ def _dequantize(operation: Dequantize, operands: Operands) -> jax.Array:
 
 
 def fake_quantize(a: ArrayLike, **options: Any) -> jax.Array:
-    """`dequantize(quantize(a, **options))`, with the gradient of the identity, for quantization-aware training."""
+    """`dequantize(quantize(a, **options))` with the identity's gradient, for quantization-aware training."""
     a = _validation.float_array("a", a)
     return _straight_through(a, dequantize(quantize(a, **options)))
 
@@ -179,7 +180,7 @@ _straight_through.defjvp(lambda primals, tangents: (_straight_through(*primals),
 
 
 def concatenate(ws: Sequence[NVFP4Array]) -> NVFP4Array:
-    """Joins weights along N, such as q, k and v, so that one call multiplies by all. Each keeps its scales."""
+    """Joins weights along N, such as q, k and v, so that one call multiplies by all. Each keeps its scale."""
     ws = list(ws)
     if not ws:
         raise ValueError("concatenate needs at least one array.")

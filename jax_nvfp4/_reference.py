@@ -1,7 +1,8 @@
 """The specification of the format, in plain JAX. It runs on every backend and is the kernels' oracle.
 
 Arrays here are `[..., N, K]`, blocked along the last axis. Roundings that decide a stored byte are done in
-integers: XLA turns division by a broadcast into multiplication, and its GPU division is not correctly rounded.
+integers: XLA turns division by a broadcast into multiplication, and its GPU division is not correctly
+rounded.
 """
 
 from typing import Any
@@ -56,7 +57,7 @@ def divide(a: jax.Array, b: Any) -> jax.Array:
 def largest_magnitude(
     a: jax.Array, axis: int | tuple[int, ...], mesh_axes: tuple[Any, ...] = ()
 ) -> jax.Array:
-    """The float32 `max(abs(a))`. Compared as integers, a NaN wins on every backend and in every collective."""
+    """The float32 `max(abs(a))`. Compared as integers, a NaN wins on every backend and in collectives."""
     largest = jnp.max(_bits(a.astype(jnp.float32)) & 0x7FFFFFFF, axis, initial=0)
     return _float(lax.pmax(largest, mesh_axes) if mesh_axes else largest)
 
@@ -148,7 +149,7 @@ def _search_scales(blocks: jax.Array, g: jax.Array, start: jax.Array, limit: flo
         return (jnp.where(better, byte, best[0]), jnp.where(better, error, best[1])), None
 
     first = start, jnp.full_like(largest, jnp.inf)
-    return lax.scan(attempt, first, np.array(MSE_OFFSETS, np.int32))[0][0]
+    return lax.scan(attempt, first, jnp.array(MSE_OFFSETS, jnp.int32))[0][0]
 
 
 def quantize(a: jax.Array, scale: jax.Array, method: str) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -1,7 +1,7 @@
 """Keeps a primitive local under every kind of mesh. Left to itself, XLA would gather its operands.
 
-One rule decides who computes what. Explicit axes apply it while tracing, with `shard_map`. Auto axes are known
-only to XLA's partitioner, which asks for it through `custom_partitioning`. Manual axes need nothing.
+One rule decides who computes what. Explicit axes apply it while tracing, with `shard_map`. Auto axes are
+known only to XLA's partitioner, which asks for it through `custom_partitioning`. Manual axes need nothing.
 """
 
 import dataclasses
@@ -87,10 +87,10 @@ def _split(call: Call, shapes: Sequence[Shape], specs: Sequence[PartitionSpec], 
 
 
 def _shardy_rule(call: Call, shapes: Sequence[Shape], witness: bool) -> tuple[str, dict[str, Any]]:
-    """The call in Shardy's notation. Axes of K, K/2 and K/16 share a factor, which takes the smallest size."""
+    """The call in Shardy's notation. Axes of K, K/2 and K/16 share one factor, of the smallest size."""
     axes = _Axes.of(call, shapes)
     operands = (
-        axes.operands + [[*axes.operands[call.names.index("x")][:-1], "w"]] if witness else axes.operands
+        [*axes.operands, [*axes.operands[call.names.index("x")][:-1], "w"]] if witness else axes.operands
     )
     words = [
         " ".join(f"f{label}" if axes.pieces.get(label, 1) != 1 else f"f{label}_only{i}" for label in labels)
@@ -105,8 +105,8 @@ def _shardy_rule(call: Call, shapes: Sequence[Shape], witness: bool) -> tuple[st
 def _witness(x: jax.Array, weight: jax.Array) -> jax.Array:
     """An array with the rows of `x` that is larger than the weight. It is never computed.
 
-    Where a mesh axis splits both the rows and the weight, Shardy lays out the result after the larger operand.
-    This makes that the rows, as `_split` has it.
+    Where a mesh axis splits both the rows and the weight, Shardy lays out the result after the larger
+    operand. This makes that the rows, as `_split` has it.
     """
     padding = weight.size // math.prod(x.shape[:-1]) + 1
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)])

@@ -46,7 +46,7 @@ def dense(w):
 
 
 def absmax(a, scale):
-    """ModelOpt's codes and block scales of `[..., N, K]` under `scale` `[..., N]`, one float32 operation a step."""
+    """ModelOpt's codes and block scales of `[..., N, K]` under `scale` `[..., N]`, all in float32."""
     a, g = np.asarray(a).astype(np.float32), np.asarray(scale, np.float32)[..., None]
     k = a.shape[-1]
     blocks = np.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, -k % 16)]).reshape(*a.shape[:-1], (k + 15) // 16, 16)

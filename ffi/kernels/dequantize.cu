@@ -1,7 +1,7 @@
 // The dequantizer: code x (block scale x row scale) in float32, rounded once.
 //
-// Four fifths of its traffic is stores, so work is cut to suit them. A chunk is 8 values: one word of codes
-// in, and 16 bytes of a 16-bit type out. Consecutive threads own consecutive chunks, running on from row to
+// Four fifths of its traffic is stores, so work is cut to suit them. A chunk is 16 bytes of the
+// result. Consecutive threads own consecutive chunks, running on from row to
 // row, and a thread loads all its kChunks chunks before it stores the first.
 //
 // A [k, n] result is cut as transposed_tile.cuh describes.
@@ -19,11 +19,13 @@ using Tile = TransposedTile;
 
 constexpr int kThreads = Tile::kThreads;
 constexpr int kChunks = 4;
-constexpr int kChunkSize = 8;
+template <typename T>
+constexpr int kChunkSize = 16 / sizeof(T);
 
 // kWhole says that K is a multiple of the chunk size, which also aligns every chunk.
 template <typename T, bool kWhole>
 __global__ void __launch_bounds__(kThreads) dequantize_rows(const DequantizeProblem p, const Divider rows) {
+  using Word = std::conditional_t<kChunkSize<T> == 8, uint32_t, uint16_t>;
   const uint32_t k = p.k, blocks = block_count(k);
   uint32_t words[kChunks], scale_bytes[kChunks];
   float row_scales[kChunks];
@@ -33,11 +35,11 @@ __global__ void __launch_bounds__(kThreads) dequantize_rows(const DequantizeProb
   for (int c = 0; c < kChunks; ++c) {
     const uint64_t chunk = (uint64_t{blockIdx.x} * kChunks + c) * kThreads + threadIdx.x;
     const int64_t row = rows.quotient(chunk);
-    const uint32_t column = (chunk - row * rows.divisor()) * kChunkSize;
-    counts[c] = row >= p.batch * p.n ? 0 : kWhole ? kChunkSize : k - column;
-    offsets[c] = kWhole ? chunk * kChunkSize : row * k + column;
+    const uint32_t column = (chunk - row * rows.divisor()) * kChunkSize<T>;
+    counts[c] = row >= p.batch * p.n ? 0 : kWhole ? kChunkSize<T> : k - column;
+    offsets[c] = kWhole ? chunk * kChunkSize<T> : row * k + column;
     if (counts[c] == 0) continue;
-    words[c] = load_codes<uint32_t, kWhole>(p.codes + (offsets[c] >> 1), counts[c]);
+    words[c] = load_codes<Word, kWhole>(p.codes + (offsets[c] >> 1), counts[c]);
     scale_bytes[c] = __ldg(p.block_scales + row * blocks + column / kBlockSize);
     row_scales[c] = __ldg(p.row_scales + row);
   }
@@ -45,9 +47,9 @@ __global__ void __launch_bounds__(kThreads) dequantize_rows(const DequantizeProb
   for (int c = 0; c < kChunks; ++c) {
     if (counts[c] == 0) return;
     const float step = decode_scale(scale_bytes[c]) * row_scales[c];
-    float values[kChunkSize];
+    float values[kChunkSize<T>];
 #pragma unroll
-    for (int i = 0; i < kChunkSize; ++i) values[i] = decode_value(words[c], i) * step;
+    for (int i = 0; i < kChunkSize<T>; ++i) values[i] = decode_value(words[c], i) * step;
     T* target = static_cast<T*>(p.a) + offsets[c];
     if constexpr (kWhole) {
       store_aligned(target, values);
@@ -110,8 +112,8 @@ __global__ void __launch_bounds__(kThreads)
 template <typename T>
 cudaError_t launch_for(const DequantizeProblem& p, cudaStream_t stream) {
   if (!p.transposed) {
-    const int64_t chunks = ceil_div(p.k, kChunkSize);
-    return launch(p.k % kChunkSize ? dequantize_rows<T, false> : dequantize_rows<T, true>,
+    const int64_t chunks = ceil_div(p.k, kChunkSize<T>);
+    return launch(p.k % kChunkSize<T> ? dequantize_rows<T, false> : dequantize_rows<T, true>,
                   ceil_div(p.batch * p.n * chunks, kThreads * kChunks), kThreads, stream, p, Divider(chunks));
   }
   const Tile::Grid grid(p.n, p.k);

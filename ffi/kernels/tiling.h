@@ -115,8 +115,10 @@ struct WgmmaTiling {
   TILE(80, 2)  TILE(80, 3)  TILE(80, 4)    \
   TILE(96, 2)  TILE(96, 3)  TILE(96, 4)    \
   TILE(128, 2) TILE(128, 3) TILE(128, 4)   \
+  TILE(144, 2) TILE(144, 3)                \
   TILE(160, 2) TILE(160, 3)                \
   TILE(192, 2) TILE(192, 3)                \
+  TILE(224, 2)                             \
   TILE(256, 2)
 // clang-format on
 

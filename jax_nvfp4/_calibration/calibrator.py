@@ -67,7 +67,7 @@ class Layer:
         matrix, rows, largest = self.matrices(index, 1)[0], 0, np.float32(0)
         if statistics is not None:
             rows, largest = int(statistics.rows), np.float32(statistics.largest)
-            if not np.isfinite(largest + jnp.trace(statistics.hessian)):
+            if not jnp.isfinite(largest + jnp.trace(statistics.hessian)):
                 raise ValueError(f"Calibration gave {self.path} NaN or infinite inputs. Nothing was swapped.")
         scale = _scale(self.largest.flat[index], self.method)
         fitted = statistics is not None and rows >= self.layout.k and jnp.trace(statistics.hessian) > 0
@@ -76,7 +76,9 @@ class Layer:
             if fitted
             else quantize(matrix, axis=-1, method=self.method, scale=scale)
         )
-        self.done[index] = Outcome(weight, largest, float(_error(matrix, weight)), rows, int(fitted))
+        self.done[index] = Outcome(
+            weight, np.asarray(largest), float(_error(matrix, weight)), rows, int(fitted)
+        )
 
     def outcome(self) -> Outcome | None:
         """The whole kernel, or `None` if no batch reached it."""

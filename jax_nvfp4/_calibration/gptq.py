@@ -126,7 +126,8 @@ def _round_blocks(columns: jax.Array, factor: jax.Array, limit: jax.Array) -> tu
         return lax.dynamic_update_slice_in_dim(errors, error, start, 0), (values, scale_bytes)
 
     starts = jnp.arange(0, len(columns), BLOCK_SIZE)
-    _, (values, scale_bytes) = lax.scan(visit, jnp.zeros_like(columns), starts)
+    _, rounded = lax.scan(visit, jnp.zeros_like(columns), starts)
+    values, scale_bytes = rounded
     return values.reshape(columns.shape), scale_bytes
 
 

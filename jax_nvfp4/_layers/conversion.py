@@ -47,8 +47,8 @@ def convert(
         leaves, error = run(kernel, largest, layout=layout, method=method)
     placed = (placement.put(name, leaf) for name, leaf in zip(LEAVES, leaves, strict=True))
     # Reading the error also waits, so that no queue of layers builds up on the device.
-    known = error is not None and is_concrete(error)
-    return NVFP4Array(*placed, dtype=kernel.dtype), float(error) if known else None
+    known_error = float(error) if error is not None and is_concrete(error) else None
+    return NVFP4Array(*placed, dtype=kernel.dtype), known_error
 
 
 def relative_error(matrices: jax.Array, weight: NVFP4Array) -> jax.Array:

@@ -54,7 +54,7 @@ class Placement:
         mesh = sharding.mesh
         if mesh.empty or (isinstance(kernel, jax.core.Tracer) and not mesh.explicit_axes):
             return cls(None)
-        leading, *merged = layout.group(_padded(sharding.spec, len(kernel.shape)))
+        leading, *merged = layout.group(_padded(tuple(sharding.spec), len(kernel.shape)))
         n, k = (tuple(axis for entry in entries for axis in mesh_axes(entry)) for entries in merged)
         shards = math.prod(mesh.shape[axis] for axis in k)
         whole_k = shards > 1 and layout.k % (BLOCK_SIZE * shards) != 0
@@ -64,7 +64,7 @@ class Placement:
     def of_leaf(self, leaf: str) -> jax.sharding.Sharding | None:
         if not isinstance(self.sharding, NamedSharding):
             return self.sharding
-        return self.sharding.update(spec=PartitionSpec(*leaf_names(leaf, self.sharding.spec)))
+        return self.sharding.update(spec=PartitionSpec(*leaf_names(leaf, tuple(self.sharding.spec))))
 
     def put(self, leaf: str, array: Any) -> Any:
         """Moves a stored array, which may be traced or abstract, to its place."""

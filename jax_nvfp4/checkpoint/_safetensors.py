@@ -10,7 +10,7 @@ import math
 import os
 import tempfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax.numpy as jnp
 import numpy as np
@@ -126,7 +126,7 @@ def _parse_header(file: Path) -> tuple[dict[str, Any], int, int]:
 
 
 def _parse_entry(file: Path, name: str, entry: Any, data_start: int) -> Stored:
-    def is_counts(value: Any) -> bool:
+    def is_counts(value: Any) -> TypeGuard[list[int]]:
         return isinstance(value, list) and all(type(n) is int and 0 <= n < 2**48 for n in value)
 
     fields = entry if isinstance(entry, dict) else {}

@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     _remark(f"Weights: {_swap(model, options)}")
 
     limit = min(options.max_new_tokens, room)
-    stops = {*model.config.stop_tokens, tokenizer.end_token} - {None}
+    stops = {token for token in (*model.config.stop_tokens, tokenizer.end_token) if token is not None}
     steps = models.stream(model, prompt, limit, **vars(sampling), seed=options.seed, stop_tokens=stops)
     _remark(f"Compiling, and reading {len(prompt)} tokens of prompt\n")
     times, ended = [time.perf_counter()], False

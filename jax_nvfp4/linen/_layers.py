@@ -87,7 +87,7 @@ def _call(layer: Any, box: KernelBox, inputs: jax.Array, einsum_str: str | None 
     if layer.use_bias and bias is None:
         raise ValueError(f"The variables have no bias for {'.'.join(layer.path) or 'the model'} in 'params'.")
     x, _, _ = layer.promote_dtype(inputs, np.zeros((), box.weight.dtype), bias, dtype=layer.dtype)
-    options = {
+    options: dict[str, Any] = {
         "quantize_x": box.quantize_x,
         "preferred_element_type": getattr(layer, "preferred_element_type", None),
     }

@@ -117,8 +117,8 @@ def quantize_model(
         }
 
         def run(arrays: dict[int, Any]) -> None:
-            variables, args, kwargs = structure.unflatten(
-                arrays.get(i, leaf) for i, leaf in enumerate(leaves)
+            variables, args, kwargs = jax.tree.unflatten(
+                structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
             )
             module.apply(variables, *args, **kwargs)
 

@@ -40,7 +40,7 @@ class _Projecting(nnx.Module):
 
 class Attention(_Projecting):
     def __init__(self, config: Config, *, fuse: bool, **common: Any) -> None:
-        linear = functools.partial(nnx.Linear, use_bias=config.attention_bias, **common)
+        linear: Any = functools.partial(nnx.Linear, use_bias=config.attention_bias, **common)
         width, kv_width = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         make = functools.partial(linear, config.hidden_size)
         super().__init__("qkv_proj", (width, kv_width, kv_width), make, fuse)

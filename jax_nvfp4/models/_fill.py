@@ -173,7 +173,7 @@ class _Load:
             self._install_packed()
             return
         value = self._gather(lambda row: _join([self._read_dense(name) for name in row]))
-        value = value.reshape(slot.shape) if slot.layout is None else slot.layout.unfold(value)
+        value = np.asarray(value.reshape(slot.shape) if slot.layout is None else slot.layout.unfold(value))
         if isinstance(slot.holder, PackedKernel):
             self._unswap(value)
         else:
@@ -245,7 +245,7 @@ class _Load:
             raise ValueError(f"{self.slot.path} is dense in the checkpoint; exclude it when adding adapters.")
         sharding = _sharding_of(old.codes.get_raw_value())
         if isinstance(sharding, jax.sharding.NamedSharding):
-            *leading, n, k = (*sharding.spec, *[None] * (len(self.slot.shape) - len(sharding.spec)))
+            *leading, n, k = list(sharding.spec) + [None] * (len(self.slot.shape) - len(sharding.spec))
             stack = value.ndim - len(layout.shape)
             entries = dict(zip(layout.batch, leading[stack:], strict=True))
             entries |= {**dict.fromkeys(layout.output[:1], n), layout.contracting[0]: k}

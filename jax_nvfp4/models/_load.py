@@ -158,6 +158,7 @@ def save(model: Decoder, path: Location, *, dtype: DTypeLike | None = None, **op
 
 
 def _tensors_of(slot: Slot, model: Decoder, dtype: np.dtype) -> Iterator[tuple[str, Any]]:
+    value: Any
     scales = {}
     if isinstance(slot.holder, PackedKernel):
         value = jax.device_get(without_swizzle(get_weight(slot.layers[0])))

@@ -207,7 +207,8 @@ def _swapped_class(cls: type) -> type:
         "__reduce__": lambda self: (_empty_swapped, (cls,), self.__getstate__()),
         "_nvfp4_generated": True,
     }
-    return type(cls)(cls.__name__, (cls, form), namespace, pytree=getattr(cls, "_pytree__is_pytree", True))
+    metaclass: Any = type(cls)
+    return metaclass(cls.__name__, (cls, form), namespace, pytree=getattr(cls, "_pytree__is_pytree", True))
 
 
 def _empty_swapped(cls: type) -> Any:

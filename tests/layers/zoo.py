@@ -11,6 +11,7 @@ from flax import nnx
 import jax_nvfp4 as nvfp4
 
 D = 32
+TOLERANCE = 2e-3 if jax.default_backend() == "gpu" else 1e-5
 
 
 def normal(*shape, seed=0, dtype=np.float32):
@@ -73,7 +74,7 @@ def distance(a, b):
     return np.linalg.norm(a - b) / np.linalg.norm(b)
 
 
-def assert_close(a, b, tolerance=2e-3 if jax.default_backend() == "gpu" else 1e-5):
+def assert_close(a, b, tolerance=TOLERANCE):
     """Quantizing a layer or not moves its result by 8e-2."""
     assert a.dtype == b.dtype
     assert distance(a, b) < tolerance

@@ -24,7 +24,7 @@ def planned(kernel, x, w):
 
 
 def with_few_clusters(kernel, tilings):
-    """Tilings that give each cluster many tiles, as large problems do: several passes, or a ring that wraps."""
+    """Tilings that give each cluster many tiles, as large problems do: several passes, or a full ring."""
     if kernel == "mma":
         return sorted({(*t[:3], min(t[3], 3), 1, 2) for t in tilings})
     return sorted({(*t[:2], 1, t[3], 2) for t in tilings})
@@ -49,7 +49,8 @@ def assert_all_close(tilings, results, expected, dtype):
         assert error(y, expected) <= TOLERANCE[dtype], tiling
 
 
-# Tails in M, N and K. K = 2304 has nine chunks, so every split is uneven. At 2112, TMA cannot fetch the scales.
+# Tails in M, N and K. K = 2304 has nine chunks, so every split is uneven.
+# At 2112, TMA cannot fetch the scales.
 SHAPES = {
     "mma": [(1, 8480, 1000), (2, 4128, 211), (3, 2304, 211), (7, 96, 4500), (13, 4128, 333), (50, 1056, 520)],
     "wgmma": [(13, 2304, 200), (150, 2112, 333), (270, 2304, 136), (700, 64, 520)],
