@@ -1,8 +1,8 @@
 // The dequantizer: code x (block scale x row scale) in float32, rounded once.
 //
-// Four fifths of its traffic is stores, so work is cut to suit them. A chunk is 16 bytes of the
-// result. Consecutive threads own consecutive chunks, running on from row to
-// row, and a thread loads all its kChunks chunks before it stores the first.
+// Most of its traffic is stores, so work is cut to suit them. A chunk is 16 bytes of the result. Consecutive
+// threads own consecutive chunks, running on from row to row, and a thread loads all its kChunks chunks
+// before it stores the first.
 //
 // A [k, n] result is cut as transposed_tile.cuh describes.
 #include "kernels/dequantize.h"

@@ -3,14 +3,13 @@
 // Weights are unpacked straight into the MMA's A registers. Tokens are its columns, which it reads from
 // shared memory.
 //
-//   who        owns                                                                          in wgmma_*.cuh
-//   cluster    a tile of `tokens` rows of x by `warpgroups` x 64 weight rows; without split  schedule
-//              K, tile after tile
-//   block      an even share of the tile's K; or, with multicast, one of two tiles that
-//              share x
-//   producer   one warp, which keeps a ring of stages full, across tiles too                 producer
-//   consumer   warp w: weight rows 16w to 16w + 15                                           operands,
-//   epilogue
+//   who        owns                                                                     in wgmma_*.cuh
+//   cluster    a tile of `tokens` rows of x by `warpgroups` x 64 weight rows; without   schedule
+//              split K, tile after tile
+//   block      an even share of the tile's K; or, with multicast, one of two tiles
+//              that share x
+//   producer   one warp, which keeps a ring of stages full, across tiles too            producer
+//   consumer   warp w: weight rows 16w to 16w + 15                                      operands, epilogue
 #include "kernels/launch.cuh"
 #include "kernels/tensor_core.h"
 #include "kernels/wgmma_epilogue.cuh"

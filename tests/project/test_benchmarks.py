@@ -1,0 +1,31 @@
+"""The benchmarks' harness, and the page that is made from its results. Nothing here depends on a time."""
+
+import json
+import sys
+from pathlib import Path
+
+# Last on the path, so that the checkout does not hide an installed package and its kernels.
+sys.path.append(str(Path(__file__).parents[2]))
+from benchmarks import peers, report, results, tables, timing
+
+RESULTS = Path(__file__).parents[2] / "benchmarks" / "h200.json"
+
+
+def test_the_performance_page_shows_the_recorded_results():
+    page = report.PAGE.read_text("utf-8")
+    assert "<!-- shapes -->" in page
+    assert report.filled(page, json.loads(RESULTS.read_bytes())) == page
+
+
+def test_a_peer_counts_in_its_faster_form():
+    times = [("nvfp4", 1, 1), ("nvfp4", 2, 4), ("humming", 1, 9), ("humming", 1, 2), ("humming", 2, 32)]
+    rows = [{"peer": peer, "n": n, "k": 1, "us": us} for peer, n, us in times]
+    assert round(tables.speed(rows, "humming"), 9) == 4
+
+
+def test_cases_are_checked_and_recorded(tmp_path, monkeypatch):
+    monkeypatch.setattr(timing, "COLD_BYTES", 1)
+    cases = peers.cases(peers.Product(2, 64, 128), ["nvfp4", "plain"])
+    results.record(tmp_path / "results.json", "part", timing.measure(cases))
+    rows = json.loads((tmp_path / "results.json").read_bytes())["part"]["rows"]
+    assert [(row["peer"], row["error"] < 0.01) for row in rows] == [("nvfp4", True), ("plain", True)]
