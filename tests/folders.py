@@ -6,7 +6,6 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-import tokenizers
 from safetensors.numpy import load_file
 
 CHECKPOINTS = Path(__file__).parent / "data" / "checkpoints"
@@ -84,11 +83,19 @@ def edit_json(file, **changes):
 
 def add_tokenizer(folder):
     """One token a byte, and a chat template."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({char: i for i, char in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
+    # Byte-level BPE spells the printable bytes as themselves, and the other 68 from U+0100 on.
+    alphabet = map(chr, [*range(33, 127), *range(161, 173), *range(174, 256 + 68)])
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    definition = {
+        "version": "1.0",
+        "added_tokens": [],
+        "normalizer": None,
+        "pre_tokenizer": byte_level,
+        "post_processor": None,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": {char: i for i, char in enumerate(alphabet)}, "merges": []},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
     (folder / "chat_template.jinja").write_text(
         "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<reply>"
     )

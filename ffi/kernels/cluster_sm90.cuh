@@ -28,6 +28,14 @@ __device__ __forceinline__ void cluster_arrive() {
 }
 __device__ __forceinline__ void cluster_wait() { NVFP4_SM90_ASM("barrier.cluster.wait;" :: : "memory"); }
 
+// A barrier for some of a block's threads: `threads` counts those that wait and those that only arrive.
+__device__ __forceinline__ void named_barrier_arrive(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+__device__ __forceinline__ void named_barrier_wait(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+
 // The same place in the shared memory of the cluster's block `rank`.
 __device__ __forceinline__ uint32_t in_block(uint32_t address, uint32_t rank) {
   NVFP4_SM90_ASM("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
@@ -43,13 +51,18 @@ __device__ __forceinline__ void publish_barriers() {
   NVFP4_SM90_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
 }
 
-__device__ __forceinline__ void barrier_arrive(uint32_t barrier) {
-  NVFP4_SM90_ASM("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+// These take a predicate, since a branch between two wgmmas would make ptxas serialize them.
+__device__ __forceinline__ void barrier_arrive(uint32_t barrier, bool active) {
+  NVFP4_SM90_ASM(
+      "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(barrier),
+      "r"(uint32_t{active}) : "memory");
 }
 
 // `barrier` comes from in_block.
-__device__ __forceinline__ void barrier_arrive_remote(uint32_t barrier) {
-  NVFP4_SM90_ASM("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+__device__ __forceinline__ void barrier_arrive_remote(uint32_t barrier, bool active) {
+  NVFP4_SM90_ASM(
+      "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(barrier),
+      "r"(uint32_t{active}) : "memory");
 }
 
 // Arrives, and makes the phase wait for this many bytes too.

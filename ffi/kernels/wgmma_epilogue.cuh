@@ -1,7 +1,7 @@
 // From the wgmma kernel's sums to y, through the cluster's shared memory where K is split.
 //
-// A fragment is a lane's four sums for eight tokens: rows 2g and 2g + 1 of its warp, and tokens 2t and 2t
-// + 1.
+// A fragment is a lane's four sums for eight tokens: rows 2g and 2g + 1 of its warp, and tokens 2t and
+// 2t + 1.
 #pragma once
 
 #include <type_traits>
@@ -93,7 +93,9 @@ __device__ __forceinline__ void exchange_and_write(const Parameters& p, Tile til
   const int split = p.split, fragments = ceil_div<uint32_t>(tile.tokens.count * p.terms, 8);
   const uint32_t inbox = ring + team.first * kFragments * kFragmentBytes + threadIdx.x % 32 * 16;
   const uint32_t barrier = inbox_barrier(ring), slot = inbox + rank() * kFragments * kFragmentBytes;
-  cluster_arrive(), cluster_wait();
+  cluster_arrive();
+  named_barrier_wait(kRingsRead, S::kRingReaders);
+  cluster_wait();
   if (team.place == rank()) {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) shared_at<float4>(slot + i * kFragmentBytes) = fragment(i);
@@ -104,8 +106,8 @@ __device__ __forceinline__ void exchange_and_write(const Parameters& p, Tile til
       if (i < fragments) send(to + i * kFragmentBytes, fragment(i), arrival);
     }
   }
-  __syncwarp();
   if (elected()) barrier_expect(barrier, team.place == rank() ? (split - 1) * fragments * kFragmentBytes : 0);
+  named_barrier_wait(kOwnSumsStored, 32 * S::kWarps);  // For this block's own sums, while the others' travel.
   barrier_wait<Scope::kCluster>(barrier, 0);
   if (team.source(p) >= S::kWarps) return;
 

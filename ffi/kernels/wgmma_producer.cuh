@@ -11,8 +11,6 @@
 
 namespace nvfp4::wgmma {
 
-constexpr int kReorderingWarps = 3;
-
 // A chunk's scales where TMA cannot fetch them: four bytes a lane.
 template <class S>
 __device__ __forceinline__ void copy_scales(const MatmulProblem& problem, Tile tile, uint32_t chunk,
@@ -134,9 +132,10 @@ __device__ __forceinline__ void reorder(const Parameters& p, const Schedule<S>& 
       }
       publish_to_mma();
       __syncwarp();
-      if (lane == 0) barrier_arrive(barriers + kReordered);
+      barrier_arrive(barriers + kReordered, lane == 0);
     }
   });
+  if (p.split > 1) named_barrier_arrive(kRingsRead, S::kRingReaders);
 }
 
 }  // namespace nvfp4::wgmma

@@ -12,6 +12,9 @@
 namespace nvfp4::wgmma {
 
 constexpr int kLineBytes = 128;  // A row of a swizzled box: 64 columns of x, or a chunk of codes.
+constexpr int kReorderingWarps = 3;
+
+enum NamedBarrier { kRingsRead = 1, kOwnSumsStored };  // Number 0 is that of __syncthreads.
 
 // Each 64 bytes of these cost the first thread that reads them a cache miss, so they are in the order of use.
 struct Parameters {
@@ -22,7 +25,8 @@ struct Parameters {
   uint8_t terms;  // Rows of x for each token: 2 for float32.
   uint8_t split, stages, chunk_slots;
   bool grouped, paired;
-  bool boxed_scales;  // TMA needs rows of scales that are a multiple of 16 bytes.
+  bool boxed_scales;        // TMA needs rows of scales that are a multiple of 16 bytes.
+  uint8_t releasing_lanes;  // Where plain copies bring the scales, every lane that read them has to arrive.
   uint32_t group_table;
   MatmulProblem problem;
 };
@@ -40,6 +44,7 @@ struct Shape {
   static constexpr int kChunkBytes = kTiling.chunk_bytes(), kCodeBytes = kRows * kChunkCodeBytes;
   static constexpr int kSums = kTokens / 2;
   static constexpr bool kReordersX = kTiling.reorders_x();
+  static constexpr int kRingReaders = 32 * (kWarps + (kReordersX ? kReorderingWarps : 0));
 
   // The producer's warpgroup gives most of its registers to the consumers.
   static constexpr int kLaunchRegisters = 512 / (kWarpgroups + 1) / 8 * 8;

@@ -21,9 +21,10 @@ namespace wgmma {
 namespace {
 
 // Tells the producers that fill this stage that one more warp is done with it.
-__device__ __forceinline__ void release(const Parameters& p, uint32_t barriers) {
+__device__ __forceinline__ void release(const Parameters& p, uint32_t barriers, bool active = true) {
   const uint32_t lane = threadIdx.x % 32;
-  if (lane <= p.paired) barrier_arrive_remote(in_block(barriers + kEmpty, rank() ^ lane));
+  barrier_arrive(barriers + kEmpty, active & (lane < p.releasing_lanes));
+  barrier_arrive_remote(in_block(barriers + kEmpty, rank() ^ p.paired), active & (lane < p.paired));
 }
 
 // Adds this block's share of K to `sums`. Returns with the last stage still to be released: its barriers.
@@ -53,7 +54,7 @@ __device__ __forceinline__ uint32_t multiply(const Parameters& p, uint32_t ring,
         }
         wgmma_commit();
         wgmma_wait<1>();
-        if (first == 0 && (part || held)) release(p, held);  // The stage before has now been read.
+        if (first == 0) release(p, held, part || held);  // The stage before has now been read.
       }
       held = barriers;
     }
@@ -91,7 +92,7 @@ __device__ __forceinline__ void init_barriers(const Parameters& p, uint32_t ring
   if (warp >= WgmmaTiling::kMaxStages || !elected()) return;
   const uint32_t barriers = stage_barriers(ring, warp);
   barrier_init(barriers + kFull, 1);
-  barrier_init(barriers + kEmpty, S::kWarps << p.paired);
+  barrier_init(barriers + kEmpty, S::kWarps * (p.releasing_lanes + p.paired));
   if (S::kReordersX) barrier_init(barriers + kReordered, kReorderingWarps);
   if (warp == 0) barrier_init(inbox_barrier(ring), S::kWarps);
   publish_barriers(), publish_to_mma();
@@ -124,8 +125,8 @@ __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
   } else {
     take_registers<S::kConsumerRegisters>();
     consume<T, S>(p, schedule, ring, warp);
-    if (p.paired)
-      cluster_arrive(), cluster_wait();  // The other block's releases must find this one still here.
+    // The other block's releases must find this one still here.
+    if (p.paired) cluster_arrive(), cluster_wait();
   }
 }
 
@@ -156,6 +157,7 @@ Parameters parameters_for(const MatmulProblem& problem, const WgmmaTiling& tilin
   p.grouped = problem.group_sizes;
   p.paired = tiling.multicast > 1;
   p.boxed_scales = problem.k % kChunkK == 0;
+  p.releasing_lanes = p.boxed_scales ? 1 : 32;
   return p;
 }
 
@@ -169,8 +171,8 @@ cudaError_t make_tensor_maps(const Parameters& p, const WgmmaTiling& tiling, Ten
                         problem.k / 16,       tiling.rows(),  kChunkScaleBytes};
   if (auto status = make_tensor_map(x, &maps->x)) return status;
   if (auto status = make_tensor_map(codes, &maps->codes)) return status;
-  return make_tensor_map(p.boxed_scales ? scales : codes,
-                         &maps->block_scales);  // Even unused, it is prefetched.
+  // Even unused, this one is prefetched.
+  return make_tensor_map(p.boxed_scales ? scales : codes, &maps->block_scales);
 }
 
 }  // namespace

@@ -44,7 +44,7 @@ def test_lora_lowers_the_loss():
     losses = [
         float(line.split()[-1]) for line in run("lora_finetune.py", "--layers=2", "--steps=8").splitlines()
     ]
-    assert losses[-1] < 0.8 * losses[0]
+    assert losses[-1] < losses[0] - 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
