@@ -108,7 +108,7 @@ class Unrolled(nnx.Module):
 
 class Scanned(nnx.Module):
     def __init__(self, rngs, depth=2, axes=0, **options):
-        self.layers = nnx.vmap(lambda rngs: MLP(rngs, **options))(rngs.fork(split=depth))
+        self.layers = nnx.vmap(lambda rngs: MLP(rngs, **options))(rngs.split(depth))
         self.axes = axes
 
     def __call__(self, x):
