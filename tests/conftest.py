@@ -1,9 +1,13 @@
 """Eight CPU devices beside whatever GPU there is, and the `gpu` marker."""
 
 import os
+import shutil
 
 # Several test processes share one GPU. Subprocesses inherit this.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# With no driver, JAX's CUDA plugin would fail its checks and never register its compiler.
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 import jax
 import pytest

@@ -47,7 +47,8 @@ def cubins(module, tmp_path_factory):
 def test_the_gemms_use_the_block_scaled_mma_and_no_emulation(cubins):
     for cubin in cubins:
         sass = cuobjdump("--dump-sass", cubin)
-        assert re.findall(r"code for (\w+)", sass) == ["sm_120f"]
+        assert re.findall(r"code for (\w+)", sass) == ["sm_120"]
+        assert b"-arch sm_120f " in cubin.read_bytes()  # Only ptxas's recorded options name the family.
         assert "OMMA.SF.16864.F32.E2M1.E2M1.UE4M3.4X" in sass
         assert "IDP.4A" not in sass  # The emulation multiplies with this.
 
