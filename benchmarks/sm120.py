@@ -1,7 +1,7 @@
 """The native NVFP4 x NVFP4 GEMM of SM120 beside bf16."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ SIZES = (2048, 4096, 8192, 16384)
 _CHECKED_ROWS = 8
 
 
-def _native_case(size: int, peer: str) -> timing.Case:
+def native_case(size: int, peer: str, implementation: str = "sm120") -> timing.Case:
     copies, calls = timing.rotation(data.packed_bytes(size, size))
     quantize_rows = functools.partial(nvfp4.quantize, axis=-1, method="absmax", per_row=True)
 
@@ -22,7 +22,7 @@ def _native_case(size: int, peer: str) -> timing.Case:
         (x,) = data.on_device("bfloat16", (size, size))
         weights = [nvfp4.prepack(w) for w in data.packed(size, size, copies)]
         packed = peer == "nvfp4, x packed"
-        op = functools.partial(nvfp4.matmul, quantize_x=not packed, implementation="sm120")
+        op = functools.partial(nvfp4.matmul, quantize_x=not packed, implementation=implementation)
         operand = quantize_rows(x) if packed else x
         return timing.repeated(op, [(operand, weights[i % copies]) for i in range(calls)])
 
@@ -36,14 +36,14 @@ def _native_case(size: int, peer: str) -> timing.Case:
     return timing.Case({"n": size, "k": size, "m": size, "peer": peer}, prepare, calls, error)
 
 
-def sm120(sizes: Sequence[int] = SIZES) -> Iterator[timing.Case]:
+def sm120() -> Iterator[timing.Case]:
     """Square products on SM120's 4-bit tensor cores, with and without the time to quantize x."""
     try:
-        nvfp4.explain((sizes[0],) * 2, (sizes[0],) * 2, quantize_x=True, implementation="sm120")
+        nvfp4.explain((SIZES[0],) * 2, (SIZES[0],) * 2, quantize_x=True, implementation="sm120")
     except ValueError as refusal:
         print(f"sm120 is left out on {jax.devices()[0].device_kind}: {refusal}")
         return
-    for size in sizes:
-        yield _native_case(size, "nvfp4")
-        yield _native_case(size, "nvfp4, x packed")
+    for size in SIZES:
+        yield native_case(size, "nvfp4")
+        yield native_case(size, "nvfp4, x packed")
         yield from peers.cases(peers.Product(size, size, size), ["bf16"])

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from described_gpus import kernels_in
 from flax import nnx
 from oracle import error, same_bits
 
@@ -44,7 +45,7 @@ def test_logits_and_probes(name, tmp_path):
 def test_logits_on_the_fused_kernels(name):
     model, expected = models.load(folders.CHECKPOINTS / name, dtype=jnp.float32), folders.expected(name)
     program = jax.jit(lambda model, ids: model(ids)).lower(model, expected["input_ids"]).compile()
-    assert "mma" in program.as_text()
+    assert kernels_in(program)
     assert error(program(model, expected["input_ids"]), expected["logits"]) < 5e-3
 
 
@@ -104,6 +105,16 @@ def test_loading_onto_a_mesh(name):
     codes = model.layers[0].self_attn.o_proj.kernel.weight.codes
     assert codes.addressable_shards[0].data.shape == (codes.shape[0], codes.shape[1] // 2)
     np.testing.assert_allclose(logits(model, expected["input_ids"]), expected["logits"], atol=1e-4)
+
+
+def test_tensors_load_straight_into_their_shards():
+    by_rows = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), "model"), jax.P("model"))
+    tensors = nvfp4.load_checkpoint(
+        folders.MODELOPT, sharding=lambda name, shape: by_rows if len(shape) == 2 else None
+    )
+    assert tensors["lm_head.weight"].addressable_shards[0].data.shape == (128, 128)
+    shard, raw = tensors[f"{DOWN}.weight"].codes.addressable_shards[1], folders.read_raw(folders.MODELOPT)
+    assert same_bits(shard.data, raw[f"{DOWN}.weight"][64:])
 
 
 class OwnModel(nnx.Module):

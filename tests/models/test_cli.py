@@ -33,7 +33,7 @@ def test_generate_swaps_a_dense_model_and_reports(run, dense):
     assert status == 0 and answer.strip()
     assert "reading 23 tokens of prompt" in remarks  # <user>Hi {{ 1 }}<reply>
     assert re.search(r"Weights: .* -> .*8 layers in NVFP4", remarks) and "tokens per second" in remarks
-    assert ("each token: mma" if jax.default_backend() == "gpu" else "each token: xla") in remarks
+    assert f"each token: {nvfp4.explain((1, 128), (128, 128)).implementation}" in remarks
 
 
 def test_streamed_text_is_never_cut_inside_a_character(dense):

@@ -26,7 +26,7 @@ def test_the_kernels_follow_the_specification(dtype, tolerance):
     hidden = jax.jit(lambda model, ids: model.hidden_states(ids)[0].astype(jnp.float32))
     for tokens in (1, 12, 200):
         ids = np.random.default_rng(0).integers(model.config.vocab_size, size=(1, tokens))
-        assert "mma" in hidden.lower(model, ids).as_text()
+        assert "custom_call @nvfp4_" in hidden.lower(model, ids).as_text()
         assert (
             error(hidden(model, ids), hidden(jax.device_put(model, jax.devices("cpu")[0]), ids)) < tolerance
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 # Last on the path, so that the checkout does not hide an installed package and its kernels.
 sys.path.append(str(Path(__file__).parents[2]))
-from benchmarks import peers, report, results, tables, timing
+from benchmarks import peers, report, results, sm120, tables, timing
 
 RESULTS = Path(__file__).parents[2] / "benchmarks" / "h200.json"
 
@@ -29,3 +29,11 @@ def test_cases_are_checked_and_recorded(tmp_path, monkeypatch):
     results.record(tmp_path / "results.json", "part", timing.measure(cases))
     rows = json.loads((tmp_path / "results.json").read_bytes())["part"]["rows"]
     assert [(row["peer"], row["error"] < 0.01) for row in rows] == [("nvfp4", True), ("plain", True)]
+
+
+def test_the_sm120_cases_run_with_the_specification_in_the_kernels_place(monkeypatch):
+    monkeypatch.setattr(timing, "COLD_BYTES", 1)
+    cases = [sm120.native_case(128, peer, "xla") for peer in ("nvfp4", "nvfp4, x packed")]
+    rows = list(timing.measure([*cases, *peers.cases(peers.Product(128, 128, 128), ["bf16"])]))
+    assert all(0 < row["error"] < 0.01 for row in rows[:2])
+    assert all(cell.strip() for cell in tables.sm120(rows).splitlines()[-1].strip("|").split("|"))
