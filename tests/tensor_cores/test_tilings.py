@@ -135,3 +135,12 @@ def test_one_of_two_tokens_is_not_finite(dtype, value):
     results = run_all(_kernels.tensor_core_matmul, "mma", tilings, x, w, None, dtype)
     assert not any(np.isfinite(f64(y[0])).any() for y in results)
     assert_all_close(tilings, [y[1] for y in results], f64(x[1]) @ dense(w), dtype)
+
+
+@each_dtype
+def test_the_cuda_core_kernel_gives_the_same_bits_in_every_tiling(dtype):
+    x, w = normal(11, 1042, dtype=dtype), random_weight(1042, 211)
+    run = jax.jit(_kernels.gemv, static_argnums=(5, 6))
+    results = [run(x, w.codes, w.block_scales, w.scale_bits, None, F32, t) for t in _kernels.GEMV_ROW_TILES]
+    assert error(results[0], f64(x) @ dense(w)) <= TOLERANCE[F32]
+    assert all(same_bits(y, results[0]) for y in results[1:])
