@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_nvfp4._products import Weight
+from jax_nvfp4._kernels import Weight
 
 # Tiles are about as tall as the average group, so that no expert is expanded many times for few rows.
 _FEWEST_ROWS = 8

@@ -1,9 +1,10 @@
 """The CUDA kernels as traceable functions, for use inside CUDA lowering rules.
 
-Arrays are local to one device and not empty. A packed weight is passed as its three leaves.
+Arrays are local to one device and not empty.
 """
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,18 @@ from jax_nvfp4._array import block_count
 
 # How many rows of `x` one block of the CUDA-core kernel can take. Each gives the same bits.
 GEMV_ROW_TILES = (1, 2, 4, 8)
+
+
+class Weight(NamedTuple):
+    """The leaves of `[N, K]`, or of a stack of such."""
+
+    codes: jax.Array
+    block_scales: jax.Array
+    scale_bits: jax.Array
+
+    @property
+    def scale(self) -> jax.Array:
+        return lax.bitcast_convert_type(self.scale_bits, jnp.float32)
 
 
 def quantize(
@@ -35,26 +48,22 @@ def quantize(
     return codes, block_scales, scale
 
 
-def dequantize(
-    codes: jax.Array, block_scales: jax.Array, scale_bits: jax.Array, dtype: DTypeLike, *, axis: int = -1
-) -> jax.Array:
-    """`codes` `[..., N, K/2]` as the dense `[..., N, K]` (`axis=-1`) or `[..., K, N]` (`axis=-2`)."""
-    *stack, n, half_k = codes.shape
+def dequantize(w: Weight, dtype: DTypeLike, *, axis: int = -1) -> jax.Array:
+    """The dense `[..., N, K]` (`axis=-1`) or `[..., K, N]` (`axis=-2`)."""
+    *stack, n, half_k = w.codes.shape
     matrix = (n, 2 * half_k) if axis == -1 else (2 * half_k, n)
     batch = math.prod(stack)
     call = jax.ffi.ffi_call("nvfp4_dequantize", jax.ShapeDtypeStruct((batch, *matrix), dtype))
-    leaves = codes.reshape(batch, n, -1), block_scales.reshape(batch, n, -1), scale_bits.reshape(batch, n)
+    leaves = (
+        w.codes.reshape(batch, n, -1),
+        w.block_scales.reshape(batch, n, -1),
+        w.scale_bits.reshape(batch, n),
+    )
     return call(*leaves, transposed=axis == -2).reshape(*stack, *matrix)
 
 
 def gemv(
-    x: jax.Array,
-    codes: jax.Array,
-    block_scales: jax.Array,
-    scale_bits: jax.Array,
-    bias: jax.Array | None,
-    out_dtype: DTypeLike,
-    row_tile: int | None = None,
+    x: jax.Array, w: Weight, bias: jax.Array | None, out_dtype: DTypeLike, row_tile: int | None = None
 ) -> jax.Array:
     """`x @ w.T + bias` on CUDA cores, for `x` `[M, K]`. The default `row_tile` reads `w` the fewest times."""
     m = x.shape[0]
@@ -62,10 +71,8 @@ def gemv(
         row_tile = next(
             (tile for tile in GEMV_ROW_TILES if isinstance(m, int) and tile >= m), GEMV_ROW_TILES[-1]
         )
-    call = jax.ffi.ffi_call("nvfp4_gemv", jax.ShapeDtypeStruct((m, codes.shape[0]), out_dtype))
-    return call(
-        x, codes, block_scales, scale_bits, *([] if bias is None else [bias]), row_tile=np.int32(row_tile)
-    )
+    call = jax.ffi.ffi_call("nvfp4_gemv", jax.ShapeDtypeStruct((m, w.codes.shape[0]), out_dtype))
+    return call(x, *w, *([] if bias is None else [bias]), row_tile=np.int32(row_tile))
 
 
 def _operand(kernel: str, x: jax.Array) -> jax.Array:
@@ -81,15 +88,15 @@ def tensor_core_matmul(
     kernel: str,
     tiling: tuple[int, ...],
     x: jax.Array,
-    codes: jax.Array,
-    block_scales: jax.Array,
-    scale_bits: jax.Array,
+    w: Weight,
     bias: jax.Array | None,
     out_dtype: DTypeLike,
 ) -> jax.Array:
     """`x @ w.T + bias` on `kernel`, "mma" or "wgmma", with a tiling from the planner."""
-    call = jax.ffi.ffi_call(f"nvfp4_{kernel}", jax.ShapeDtypeStruct((x.shape[0], codes.shape[0]), out_dtype))
-    operands = _operand(kernel, x), codes, block_scales, scale_bits, *([] if bias is None else [bias])
+    call = jax.ffi.ffi_call(
+        f"nvfp4_{kernel}", jax.ShapeDtypeStruct((x.shape[0], w.codes.shape[0]), out_dtype)
+    )
+    operands = _operand(kernel, x), *w, *([] if bias is None else [bias])
     return call(*operands, tiling=np.array(tiling, np.int32))
 
 
@@ -97,13 +104,11 @@ def tensor_core_ragged_dot(
     kernel: str,
     tiling: tuple[int, ...],
     x: jax.Array,
-    codes: jax.Array,
-    block_scales: jax.Array,
-    scale_bits: jax.Array,
+    w: Weight,
     group_sizes: jax.Array,
     out_dtype: DTypeLike,
 ) -> jax.Array:
     """The same for a stack of weights and int32 `group_sizes`."""
-    result = jax.ShapeDtypeStruct((x.shape[0], codes.shape[1]), out_dtype)
-    operands = _operand(kernel, x), codes, block_scales, scale_bits, group_sizes
+    result = jax.ShapeDtypeStruct((x.shape[0], w.codes.shape[1]), out_dtype)
+    operands = _operand(kernel, x), *w, group_sizes
     return jax.ffi.ffi_call(f"nvfp4_ragged_{kernel}", result)(*operands, tiling=np.array(tiling, np.int32))

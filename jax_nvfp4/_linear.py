@@ -14,8 +14,9 @@ from jax import lax
 
 from jax_nvfp4 import _sharding
 from jax_nvfp4._array import BLOCK_SIZE, NVFP4Array
+from jax_nvfp4._kernels import Weight
 from jax_nvfp4._operation import Call, Operands, Operation, Results, Shape, same_variance
-from jax_nvfp4._products import Weight, finish
+from jax_nvfp4._products import finish
 
 # All that the backward pass keeps.
 _SAVED = (*Weight._fields, "group_sizes")

@@ -84,15 +84,8 @@ def prepare(
 
     dtype, precision = _validation.result_dtype(x, preferred), _linear.default_precision()
     operation = Matmul(dtype, implementation, precision, quantize_x=bool(quantize_x) and not packed)
-    swizzled, scales_shape = w.swizzled_scales, w.block_scales.shape
-    if (
-        (packed or quantize_x)
-        and swizzled is not None
-        and swizzled.shape == _sm120.swizzled_shape(*scales_shape)
-        and w.swizzled_for is not None
-        and _sm120.swizzle_fits(w.swizzled_for, (n, scales_shape[1]))
-    ):
-        operands["swizzled"] = swizzled
+    if (packed or quantize_x) and _sm120.is_prepacked(w.block_scales, w.swizzled_scales, w.swizzled_for):
+        operands["swizzled"] = w.swizzled_scales
         operation = dataclasses.replace(operation, swizzled_for=(n, w.block_scales.shape[1]))
     return operation, operands, operation.product(m, n, k, None if packed else np.dtype(x.dtype))
 

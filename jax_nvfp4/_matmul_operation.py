@@ -10,9 +10,9 @@ import numpy as np
 
 from jax_nvfp4 import _dispatch, _kernels, _primitives, _products, _reference, _sm120
 from jax_nvfp4._extension import Gpu
+from jax_nvfp4._kernels import Weight
 from jax_nvfp4._linear import Linear, weight_in
 from jax_nvfp4._operation import Call, Operands, Results, Shape
-from jax_nvfp4._products import Weight
 
 _BF16, _F32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
 
@@ -69,24 +69,16 @@ class Matmul(Linear):
 
         scale = operands.get("input_scale")
         if plan.implementation == "sm120":
-            rest = *w, self._swizzled(operands), bias, self.dtype
-            if x is not None:
-                return [_sm120.matmul(x, scale, *rest)]
-            x_codes, x_block_scales, x_scale_bits = weight_in(operands, "x_")
-            return [_sm120.matmul_packed(x_codes, x_block_scales, x_scale_bits, *rest)]
+            swizzled = operands.get("swizzled")
+            cached = swizzled if _sm120.is_prepacked(w.block_scales, swizzled, self.swizzled_for) else None
+            rows = _sm120.operand(weight_in(operands, "x_")) if x is None else _sm120.quantize_rows(x, scale)
+            return [_sm120.gemm(rows, _sm120.operand(w, cached), bias, self.dtype)]
 
         # Code x block scale is exact in bfloat16, so this is the product that SM120 computes.
         packed = weight_in(operands, "x_") if x is None else _quantize_rows(x, scale, on_kernels)
-        exact = packed.expanded(_BF16, on_kernels=on_kernels, scaled=False)
+        exact = _products.expand(packed, _BF16, on_kernels=on_kernels, scaled=False)
         sums = _products.matmul(plan, dataclasses.replace(product, out_dtype=_F32), exact, w, None)
         return [_products.finish(sums * packed.scale[:, None], bias, self.dtype)]
-
-    def _swizzled(self, operands: Operands) -> jax.Array | None:
-        """What `prepack` cached, if this device's part of it belongs to this device's part of the weight."""
-        rows, blocks = operands["block_scales"].shape
-        if self.swizzled_for is None or operands["swizzled"].shape != _sm120.swizzled_shape(rows, blocks):
-            return None
-        return operands["swizzled"] if _sm120.swizzle_fits(self.swizzled_for, (rows, blocks)) else None
 
     def reduce(self, call: Call, operands: Operands, mesh_axes: tuple[Any, ...]) -> Results:
         if self.quantize_x and "input_scale" not in operands:  # A row's scale depends on all of the row.

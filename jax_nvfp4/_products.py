@@ -1,7 +1,5 @@
 """`x @ w` and its transpose on one device, by each implementation. Lowering rules trace these."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,7 @@ from jax import lax
 
 from jax_nvfp4 import _kernels, _reference
 from jax_nvfp4._dispatch import Plan, Product
+from jax_nvfp4._kernels import Weight
 
 _ONE_BITS = 0x3F800000
 
@@ -17,25 +16,13 @@ _ONE_BITS = 0x3F800000
 _ROUNDED_WEIGHT_ROWS = 256
 
 
-class Weight(NamedTuple):
-    """The leaves of `[N, K]`, or of a stack of such."""
-
-    codes: jax.Array
-    block_scales: jax.Array
-    scale_bits: jax.Array
-
-    @property
-    def scale(self) -> jax.Array:
-        return lax.bitcast_convert_type(self.scale_bits, jnp.float32)
-
-    def expanded(self, dtype: np.dtype, *, on_kernels: bool, scaled: bool) -> jax.Array:
-        """The dense `[N, K]`. Unless `scaled`, it lacks the row scales, and is then exact."""
-        if not on_kernels:
-            return _reference.dequantize(
-                self.codes, self.block_scales, self.scale_bits if scaled else None, dtype
-            )
-        bits = self.scale_bits if scaled else jnp.full_like(self.scale_bits, _ONE_BITS)
-        return _kernels.dequantize(self.codes, self.block_scales, bits, dtype)
+def expand(w: Weight, dtype: np.dtype, *, on_kernels: bool, scaled: bool) -> jax.Array:
+    """The dense `[N, K]`. Unless `scaled`, it lacks the row scales, and is then exact."""
+    if not on_kernels:
+        return _reference.dequantize(w.codes, w.block_scales, w.scale_bits if scaled else None, dtype)
+    return _kernels.dequantize(
+        w if scaled else w._replace(scale_bits=jnp.full_like(w.scale_bits, _ONE_BITS)), dtype
+    )
 
 
 def _when_needed(x: jax.Array, w: Weight) -> tuple[jax.Array, Weight]:
@@ -59,19 +46,19 @@ def matmul(plan: Plan, product: Product, x: jax.Array, w: Weight, bias: jax.Arra
     """`x @ w.T + bias` for `x` `[M, K]`, on anything but `sm120`."""
     dtype = product.out_dtype
     if plan.implementation == "gemv":
-        return _kernels.gemv(x, *w, bias, dtype)
+        return _kernels.gemv(x, w, bias, dtype)
     if plan.implementation in ("mma", "wgmma"):
-        return _kernels.tensor_core_matmul(plan.implementation, plan.tiling, x, *w, bias, dtype)
+        return _kernels.tensor_core_matmul(plan.implementation, plan.tiling, x, w, bias, dtype)
 
     x, w = _when_needed(x, w)
     on_kernels, float32 = plan.implementation == "dequantize", np.dtype(np.float32)
     many_rows = isinstance(product.m, int) and product.m >= _ROUNDED_WEIGHT_ROWS
     if on_kernels and many_rows and x.dtype == dtype == jnp.bfloat16:
         sums = _dot(
-            x, w.expanded(x.dtype, on_kernels=True, scaled=True), 1, None, dtype if bias is None else float32
+            x, expand(w, x.dtype, on_kernels=True, scaled=True), 1, None, dtype if bias is None else float32
         )
     else:
-        exact = w.expanded(x.dtype, on_kernels=on_kernels, scaled=False)
+        exact = expand(w, x.dtype, on_kernels=on_kernels, scaled=False)
         sums = _dot(x, exact, 1, product.precision, float32) * w.scale[None]
     return finish(sums, bias, dtype)
 
@@ -82,11 +69,11 @@ def transposed_matmul(
     """`y @ w` for `y` `[M, N]`. The row scales lie along the sum, so they go into the weight."""
     y, w = _when_needed(y, w)
     if y.dtype != jnp.float16:
-        dense = w.expanded(y.dtype, on_kernels=on_kernels, scaled=True)
+        dense = expand(w, y.dtype, on_kernels=on_kernels, scaled=True)
         return _dot(y, dense, 0, precision, dtype if dtype == y.dtype else np.dtype(np.float32)).astype(dtype)
 
     # float16 holds the weight only once the largest scale's power of two is taken out.
     unit = lax.bitcast_convert_type(jnp.clip(w.scale_bits.max(initial=0) >> 23, 1, 253) << 23, jnp.float32)
     w = w._replace(scale_bits=lax.bitcast_convert_type(w.scale / unit, jnp.uint32))
-    dense = w.expanded(y.dtype, on_kernels=on_kernels, scaled=True)
+    dense = expand(w, y.dtype, on_kernels=on_kernels, scaled=True)
     return (_dot(y, dense, 0, None, np.dtype(np.float32)) * unit).astype(dtype)

@@ -83,10 +83,10 @@ class Dequantize(Operation):
         return {"n": shapes["codes"][0], "k": block_pieces(2 * shapes["codes"][1])}
 
     def compute(self, gpu: Gpu | None, operands: Operands) -> Results:
-        codes, block_scales, scale_bits = (operands[name] for name in self.rows)
-        if _on_kernels(gpu, None, codes):
-            return [_kernels.dequantize(codes, block_scales, scale_bits, self.dtype, axis=self.axis)]
-        return [_reference.dequantize(codes, block_scales, scale_bits, self.dtype).swapaxes(self.axis, -1)]
+        w = _kernels.Weight(*(operands[name] for name in self.rows))
+        if _on_kernels(gpu, None, w.codes):
+            return [_kernels.dequantize(w, self.dtype, axis=self.axis)]
+        return [_reference.dequantize(*w, self.dtype).swapaxes(self.axis, -1)]
 
 
 def quantize(

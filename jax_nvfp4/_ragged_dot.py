@@ -13,9 +13,9 @@ from jax_nvfp4 import _dispatch, _kernels, _linear, _primitives, _products, _val
 from jax_nvfp4._array import NVFP4Array
 from jax_nvfp4._extension import Gpu
 from jax_nvfp4._groups import for_each_group
+from jax_nvfp4._kernels import Weight
 from jax_nvfp4._matmul import check_weight
 from jax_nvfp4._operation import Operands, Results, Shape
-from jax_nvfp4._products import Weight
 
 
 @_primitives.define("nvfp4_ragged_dot")
@@ -41,7 +41,7 @@ class RaggedDot(_linear.Linear):
         plan = _dispatch.plan_product(product, gpu, self.implementation)
         if plan.tiling and not self.transposed:
             return [
-                _kernels.tensor_core_ragged_dot(plan.implementation, plan.tiling, x, *w, sizes, self.dtype)
+                _kernels.tensor_core_ragged_dot(plan.implementation, plan.tiling, x, w, sizes, self.dtype)
             ]
 
         def one_expert(rows: jax.Array, expert: Weight) -> jax.Array:

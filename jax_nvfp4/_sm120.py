@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jax_nvfp4 import _extension
 from jax_nvfp4._array import block_count
+from jax_nvfp4._kernels import Weight
 
 # Below about this many rows an RTX 5090's bf16 tensor cores keep up with its memory, so the 16-bit kernels
 # lose nothing, and they spread a weight over more SMs. This is from the data sheet: no card has timed it.
@@ -69,6 +70,16 @@ def swizzle_fits(made_for: tuple[int, int], local: tuple[int, int]) -> bool:
     return blocks == all_blocks and (rows == all_rows or rows % _TILE_ROWS == all_rows % _TILE_ROWS == 0)
 
 
+def is_prepacked(
+    block_scales: jax.Array, swizzled: jax.Array | None, made_for: tuple[int, int] | None
+) -> bool:
+    """Whether what `prepack` cached, or this part of it, is the swizzle of `block_scales`."""
+    if swizzled is None or made_for is None:
+        return False
+    rows, blocks = block_scales.shape
+    return swizzled.shape == swizzled_shape(rows, blocks) and swizzle_fits(made_for, (rows, blocks))
+
+
 def swizzle(block_scales: jax.Array) -> jax.Array:
     """`swizzle_scales` of one matrix, by the kernel."""
     result = jax.ShapeDtypeStruct(swizzled_shape(*block_scales.shape), jnp.uint8)
@@ -94,38 +105,6 @@ def gemm(x: Operand, w: Operand, bias: jax.Array | None, out_dtype: DTypeLike, t
     return call(*x, *w, *([] if bias is None else [bias]), tile_m=np.int32(tile_m))
 
 
-def _operand(
-    codes: jax.Array, block_scales: jax.Array, scale_bits: jax.Array, swizzled: jax.Array | None = None
-) -> Operand:
-    return codes, swizzle(block_scales) if swizzled is None else swizzled, scale_bits
-
-
-def matmul(
-    x: jax.Array,
-    input_scale: jax.Array | None,
-    codes: jax.Array,
-    block_scales: jax.Array,
-    scale_bits: jax.Array,
-    swizzled: jax.Array | None,
-    bias: jax.Array | None,
-    out_dtype: DTypeLike,
-) -> jax.Array:
-    """Quantizes `x` `[M, K]` and multiplies. Unless `swizzled` is given, the call derives it."""
-    w = _operand(codes, block_scales, scale_bits, swizzled)
-    return gemm(quantize_rows(x, input_scale), w, bias, out_dtype)
-
-
-def matmul_packed(
-    x_codes: jax.Array,
-    x_block_scales: jax.Array,
-    x_scale_bits: jax.Array,
-    codes: jax.Array,
-    block_scales: jax.Array,
-    scale_bits: jax.Array,
-    swizzled: jax.Array | None,
-    bias: jax.Array | None,
-    out_dtype: DTypeLike,
-) -> jax.Array:
-    """`matmul` for an `x` that is packed already."""
-    w = _operand(codes, block_scales, scale_bits, swizzled)
-    return gemm(_operand(x_codes, x_block_scales, x_scale_bits), w, bias, out_dtype)
+def operand(w: Weight, swizzled: jax.Array | None = None) -> Operand:
+    """A packed matrix as the GEMM reads it. Unless `swizzled` is given, the call derives it."""
+    return w.codes, swizzle(w.block_scales) if swizzled is None else swizzled, w.scale_bits

@@ -7,6 +7,7 @@ import oracle
 import pytest
 
 import jax_nvfp4 as nvfp4
+from jax_nvfp4 import _kernels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Forced:
     def expected(self, x, w, bias=None, input_scale=None):
         x = oracle.quantized_rows(x, input_scale) if self.quantize_x else oracle.f64(x)
         return x @ oracle.dense(w) + (0 if bias is None else oracle.f64(bias))
+
+
+def leaves(w):
+    """An NVFP4Array as the functions of `_kernels` take it."""
+    return _kernels.Weight(w.codes, w.block_scales, w.scale_bits)
 
 
 def params(names):

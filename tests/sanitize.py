@@ -9,6 +9,7 @@ os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
 import jax
 import numpy as np
 import oracle
+from forcing import leaves
 from oracle import BF16, F32, TOLERANCE, dense, error, f64, normal, random_weight
 
 import jax_nvfp4 as nvfp4
@@ -39,8 +40,8 @@ def tensor_cores(kernel, m, k, dtype, sizes=None):
         w, call, last = random_weight(k, 201), _kernels.tensor_core_matmul, normal(201, dtype=dtype)
         expected = f64(x) @ dense(w) + f64(last)
     for tiling in one_of_each_kind(kernel, _dispatch.Product(m, w.shape[-1], k, dtype, dtype, groups)):
-        run = jax.jit(call, static_argnums=(0, 1, 7))
-        y = run(kernel, tiling, x, w.codes, w.block_scales, w.scale_bits, last, dtype)
+        run = jax.jit(call, static_argnums=(0, 1, 5))
+        y = run(kernel, tiling, x, leaves(w), last, dtype)
         check(f"{kernel} {tiling} {m} x {k} {dtype} {sizes}", y, expected)
 
 

@@ -8,18 +8,8 @@
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
-#include <cstring>
 
-#ifdef __CUDACC__
-#define NVFP4_INLINE __host__ __device__ __forceinline__
-#else
-#define NVFP4_INLINE inline
-#endif
-#ifdef __CUDA_ARCH__
-#define NVFP4_UNROLL _Pragma("unroll")
-#else
-#define NVFP4_UNROLL
-#endif
+#include "kernels/bits.h"
 
 namespace nvfp4::codec {
 
@@ -31,13 +21,6 @@ NVFP4_INLINE Integer block_count(Integer k) {
   return (k + kBlockSize - 1) / kBlockSize;
 }
 
-template <typename To, typename From>
-NVFP4_INLINE To bit_cast(From value) {
-  static_assert(sizeof(To) == sizeof(From));
-  To result;
-  memcpy(&result, &value, sizeof result);
-  return result;
-}
 NVFP4_INLINE uint32_t to_bits(float value) { return bit_cast<uint32_t>(value); }
 NVFP4_INLINE float from_bits(uint32_t bits) { return bit_cast<float>(bits); }
 

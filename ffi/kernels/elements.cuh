@@ -54,9 +54,9 @@ __device__ __forceinline__ void store_aligned(T* target, const float (&x)[kCount
     if constexpr (std::is_same_v<T, float>) {
       words.at[i] = __float_as_uint(x[i]);
     } else if constexpr (std::is_same_v<T, __half>) {
-      words.at[i] = codec::bit_cast<uint32_t>(__floats2half2_rn(x[2 * i], x[2 * i + 1]));
+      words.at[i] = bit_cast<uint32_t>(__floats2half2_rn(x[2 * i], x[2 * i + 1]));
     } else {
-      words.at[i] = codec::bit_cast<uint32_t>(__floats2bfloat162_rn(x[2 * i], x[2 * i + 1]));
+      words.at[i] = bit_cast<uint32_t>(__floats2bfloat162_rn(x[2 * i], x[2 * i + 1]));
     }
   }
   *reinterpret_cast<decltype(words)*>(target) = words;

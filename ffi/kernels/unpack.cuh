@@ -13,6 +13,7 @@
 
 #include <cstdint>
 
+#include "kernels/bits.h"
 #include "kernels/ptx_sm80.cuh"
 
 namespace nvfp4 {
@@ -22,13 +23,6 @@ __device__ __forceinline__ uint32_t pick_bytes(uint32_t a, uint32_t b, uint32_t 
   uint32_t picked;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(a), "r"(b), "r"(selector));
   return picked;
-}
-
-template <class To, class From>
-__device__ __forceinline__ To bit_cast(From from) {
-  To to;
-  memcpy(&to, &from, sizeof(to));
-  return to;
 }
 
 // Puts eight 16-bit values of x in the order of Unpack::strided: out[i] = values (i, i + 4).

@@ -3,8 +3,8 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import oracle
 import pytest
 
 from jax_nvfp4 import _extension, _sm120
@@ -43,10 +43,7 @@ class Matrix:
         return self.codes, swizzled(self.block_scales, padding), self.row_scales.view(np.uint32)
 
     def dense(self):
-        nibbles = np.stack([self.codes & 15, self.codes >> 4], -1).reshape(len(self.codes), -1)
-        values = nibbles.view(jnp.float4_e2m1fn).astype(np.float64)
-        scales = self.block_scales.view(jnp.float8_e4m3fn).astype(np.float64)
-        return values * scales.repeat(16, 1) * self.row_scales[:, None]
+        return oracle.decode(self.codes, self.block_scales, self.row_scales)
 
 
 def random_matrix(rng, rows, k, exact=False):

@@ -12,6 +12,7 @@ import pytest
 from sm120_support import ONE, Matrix, gemm_runs_here, random_matrix, swizzled
 
 from jax_nvfp4 import _reference, _sm120
+from jax_nvfp4._kernels import Weight
 
 pytestmark = [
     pytest.mark.gpu,
@@ -187,7 +188,8 @@ def test_quantizer_at_the_edges(rng):
 
 
 def linear(x, w):
-    return _sm120.matmul(x, None, w.codes, w.block_scales, w.row_scales.view(np.uint32), None, None, x.dtype)
+    weight = _sm120.operand(Weight(w.codes, w.block_scales, w.row_scales.view(np.uint32)))
+    return _sm120.gemm(_sm120.quantize_rows(x, None), weight, None, x.dtype)
 
 
 def test_a_non_finite_row_spoils_itself_alone(rng):

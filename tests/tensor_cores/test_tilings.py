@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import oracle
 import pytest
-from forcing import each_dtype
+from forcing import each_dtype, leaves
 from oracle import BF16, F32, TOLERANCE, dense, error, f64, normal, random_weight, same_bits
 
 from jax_nvfp4 import _dispatch, _kernels
@@ -33,9 +33,7 @@ def with_few_clusters(kernel, tilings):
 def run_all(call, kernel, tilings, x, w, last, dtype):
     @jax.jit
     def run(x, w, last):
-        return [
-            call(kernel, tiling, x, w.codes, w.block_scales, w.scale_bits, last, dtype) for tiling in tilings
-        ]
+        return [call(kernel, tiling, x, leaves(w), last, dtype) for tiling in tilings]
 
     return run(x, w, last)
 
@@ -140,7 +138,7 @@ def test_one_of_two_tokens_is_not_finite(dtype, value):
 @each_dtype
 def test_the_cuda_core_kernel_gives_the_same_bits_in_every_tiling(dtype):
     x, w = normal(11, 1042, dtype=dtype), random_weight(1042, 211)
-    run = jax.jit(_kernels.gemv, static_argnums=(5, 6))
-    results = [run(x, w.codes, w.block_scales, w.scale_bits, None, F32, t) for t in _kernels.GEMV_ROW_TILES]
+    run = jax.jit(_kernels.gemv, static_argnums=(3, 4))
+    results = [run(x, leaves(w), None, F32, t) for t in _kernels.GEMV_ROW_TILES]
     assert error(results[0], f64(x) @ dense(w)) <= TOLERANCE[F32]
     assert all(same_bits(y, results[0]) for y in results[1:])
