@@ -9,9 +9,11 @@
 namespace nvfp4 {
 
 // Describes rows of 128 bytes along K, as TMA's 128-byte swizzle leaves them: eight rows every 1,024 bytes.
-// Adding n / 16 moves it on by n bytes.
-__device__ __forceinline__ uint64_t swizzled_operand(uint32_t address) {
-  return (address & 0x3FFFF) / 16 | uint64_t{1} << 16 | uint64_t{1024 / 16} << 32 | uint64_t{1} << 62;
+constexpr uint64_t kSwizzledLayout = uint64_t{1} << 16 | uint64_t{1024 / 16} << 32 | uint64_t{1} << 62;
+
+// The descriptor of the operand at `address`. Adding n / 16 moves it on by n bytes.
+__device__ __forceinline__ uint64_t operand_at(uint32_t address, uint64_t layout) {
+  return layout + (address & 0x3FFFF) / 16;
 }
 
 // Writes four B fragments where the MMA reads them. Lane 8i + g gives the address of token g's piece of

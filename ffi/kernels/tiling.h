@@ -63,7 +63,8 @@ struct WgmmaTiling {
   int tokens;      // Rows of x in a tile. A float32 row counts twice.
   int warpgroups;  // Consumers in a block. Each takes 64 weight rows.
   int split;       // Blocks in a cluster that split one tile's K: 1 to 8.
-  int multicast;   // Blocks in a cluster that share one tile of x: 1, or 2 where split is 1.
+  int multicast;   // Blocks in a cluster that share one tile of x: 1, or 2 where split is 1 and K is whole
+                   // chunks.
   int clusters;    // In the grid. With split > 1 there is one for each tile.
 
   static constexpr int kStepK = 64;  // K is a multiple of this: one swizzled line of x.
@@ -81,7 +82,9 @@ struct WgmmaTiling {
   constexpr bool reorders_x() const { return tokens <= 80; }
 
   // Columns of x in a stage. Wide tiles take a chunk in several stages, so that the ring stays deep.
-  constexpr int stage_k() const { return tokens <= 48 ? 256 : tokens <= 128 ? 128 : 64; }
+  constexpr int stage_k() const {
+    return tokens <= (warpgroups == 2 ? 64 : 48) ? 256 : tokens <= 128 ? 128 : 64;
+  }
   constexpr int stages_per_chunk() const { return kChunkK / stage_k(); }
   constexpr int x_stage_bytes() const { return tokens * stage_k() * 2; }
   constexpr int chunk_bytes() const { return rows() * kChunkRowBytes; }

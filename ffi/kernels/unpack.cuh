@@ -46,13 +46,14 @@ struct Unpack<__nv_bfloat16> {
     return __hmul2(__hmul2(bit_cast<Pair>(bytes << 4), two_to_119), two_to_119);
   }
 
-  // out[i] = codes (i, i + 4) of `word`. Each product holds two copies of a code: one lends its magnitude and
-  // the other its sign.
+  // out[i] = codes (i, i + 4) of `word`. A product holds two copies of a code: one lends its magnitude and
+  // the other its sign. The last code needs only a shift, since its sign already fills the byte above it.
   static __device__ __forceinline__ void strided(uint32_t word, uint32_t (&out)[4]) {
+    const uint32_t odd_bytes = pick_bytes(word, 0, 0xB391);
     out[0] = (word & 0x000F000F) * 0x1040 & kCodeBits;
     out[1] = (word & 0x00F000F0) * 0x0104 & kCodeBits;
-    out[2] = (word >> 8 & 0x000F000F) * 0x1040 & kCodeBits;
-    out[3] = (word >> 8 & 0x00F000F0) * 0x0104 & kCodeBits;
+    out[2] = (odd_bytes & 0x000F000F) * 0x1040 & kCodeBits;
+    out[3] = odd_bytes << 2 & kCodeBits;
   }
 
   static __device__ uint32_t selector(uint32_t byte) { return byte * 0x1111; }

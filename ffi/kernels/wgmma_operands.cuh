@@ -1,8 +1,9 @@
 // A lane's A operands for the wgmma kernel, from a chunk of weights in shared memory.
 //
 // There, piece i of row r lies at 16 x (i ^ r % 8) in its line, and the scales follow the codes. Lane g,t has
-// rows 2g and 2g + 1 of its warp's 16. `unpack` takes a chunk in order, a batch of MMAs at a time: a[r][2b]
-// and a[r][2b + 1] are row r's registers for the MMA of scale block `block` + b.
+// rows 2g and 2g + 1 of its warp's 16. A chunk is taken in order, a batch of MMAs at a time: `read` brings
+// the batch's bytes to registers, and `unpack` fills `a`. a[r][2b] and a[r][2b + 1] are row r's registers for
+// the MMA of scale block `block` + b.
 #pragma once
 
 #include <type_traits>
@@ -22,31 +23,33 @@ class WholeBlocks {
         scale_line_(pinned(S::kCodeBytes + row * kChunkScaleBytes)),
         selector_(pinned(0xC480 + t * 0x1111)) {}
 
-  __device__ __forceinline__ void unpack(uint32_t chunk, int block, uint32_t (&a)[2][8]) {
-    const int step = block / 4;
+  __device__ __forceinline__ void read(uint32_t chunk, int block) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      if (step == 0) {
-        const uint4 bytes = shared_at<uint4>(chunk + scale_line_ + r * kChunkScaleBytes);
-        scales_[r][0] = Unpack<T>::scales(pick_bytes(bytes.x, bytes.y, selector_));
-        scales_[r][1] = Unpack<T>::scales(pick_bytes(bytes.z, bytes.w, selector_));
-      }
-      const uint2 words = shared_at<uint2>(chunk + r * kLineBytes + (line_ ^ (2 * step ^ r) * 16));
+      if (block % 8 == 0) bytes_[r] = shared_at<uint2>(chunk + scale_line_ + r * kChunkScaleBytes + block);
+      words_[r] = shared_at<uint2>(chunk + r * kLineBytes + (line_ ^ (block / 2 ^ r) * 16));
+    }
+  }
+
+  __device__ __forceinline__ void unpack(int block, uint32_t (&a)[2][8]) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (block % 8 == 0) scales_[r] = Unpack<T>::scales(pick_bytes(bytes_[r].x, bytes_[r].y, selector_));
 #pragma unroll
       for (int word = 0; word < 2; ++word) {
         uint32_t codes[4];
-        Unpack<T>::strided(word ? words.y : words.x, codes);
+        Unpack<T>::strided(word ? words_[r].y : words_[r].x, codes);
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          a[r][4 * word + i] = times_scale(codes[i], scales_[r][step / 2], step % 2);
+        for (int i = 0; i < 4; ++i) a[r][4 * word + i] = times_scale(codes[i], scales_[r], block / 4 % 2);
       }
     }
   }
 
  private:
   const uint32_t line_, scale_line_;
-  const uint32_t selector_;  // Byte t of two words, each followed by its sign, which is zero.
-  typename Unpack<T>::Pair scales_[2][2];
+  const uint32_t selector_;    // Byte t of two words, each followed by its sign, which is zero.
+  uint2 words_[2], bytes_[2];  // Of codes and of scales, for each row.
+  typename Unpack<T>::Pair scales_[2];
 };
 
 // For x in its own order. The lane has byte t of every word of codes, and so needs every scale. It unpacks
@@ -61,13 +64,23 @@ class EveryBlock {
         scale_word_(pinned(S::kCodeBytes + row * kChunkScaleBytes + t * 4)),
         selector_(pinned(Unpack<T>::selector(t))) {}
 
-  __device__ __forceinline__ void unpack(uint32_t chunk, int block, uint32_t (&a)[2][2 * S::kBatch]) {
+  __device__ __forceinline__ void read(uint32_t chunk, int block) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      if (block == 0) bytes_[r] = shared_at<uint32_t>(chunk + scale_word_ + r * kChunkScaleBytes);
+#pragma unroll
+      for (int b = 0; b < S::kBatch; b += 2) {
+        words_[r][b / 2] = shared_at<uint4>(chunk + r * kLineBytes + (line_ ^ ((block + b) / 2 ^ r) * 16));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void unpack(int block, uint32_t (&a)[2][2 * S::kBatch]) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if (block == 0) {
-        const uint32_t bytes = shared_at<uint32_t>(chunk + scale_word_ + r * kChunkScaleBytes);
-        own_[r][0] = bit_cast<uint32_t>(Unpack<T>::scales(bytes & 0x00FF00FF));
-        own_[r][1] = bit_cast<uint32_t>(Unpack<T>::scales(pick_bytes(bytes, 0, 0x4341)));
+        own_[r][0] = bit_cast<uint32_t>(Unpack<T>::scales(bytes_[r] & 0x00FF00FF));
+        own_[r][1] = bit_cast<uint32_t>(Unpack<T>::scales(pick_bytes(bytes_[r], 0, 0x4341)));
       }
       if (block % 4 == 0) {
 #pragma unroll
@@ -76,9 +89,8 @@ class EveryBlock {
       }
 #pragma unroll
       for (int b = 0; b < S::kBatch; b += 2) {
-        const uint4 words = shared_at<uint4>(chunk + r * kLineBytes + (line_ ^ ((block + b) / 2 ^ r) * 16));
         uint32_t codes[4];
-        Unpack<T>::adjacent(words, selector_, codes);
+        Unpack<T>::adjacent(words_[r][b / 2], selector_, codes);
 #pragma unroll
         for (int i = 0; i < 4; ++i)
           a[r][2 * b + i] = times_scale(codes[i], scales_[r][i / 2], (block + b) / 2 % 2);
@@ -88,7 +100,8 @@ class EveryBlock {
 
  private:
   const uint32_t line_, scale_word_, selector_;
-  uint32_t own_[2][2];
+  uint4 words_[2][S::kBatch / 2];
+  uint32_t bytes_[2], own_[2][2];
   Pair scales_[2][2];  // [row][blocks 0 and 2, or 1 and 3, of four]
 };
 

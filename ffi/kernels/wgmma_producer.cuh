@@ -102,8 +102,8 @@ __device__ __forceinline__ void produce(const Parameters& p, const TensorMaps& m
 template <class S>
 __device__ __forceinline__ void reorder(const Parameters& p, const Schedule<S>& schedule, uint32_t ring,
                                         int warp) {
-  constexpr int kAtomBytes = 8 * kLineBytes, kAtoms = S::kStageBytes / kAtomBytes,
-                kLast = kReorderingWarps - 1;
+  constexpr int kAtomBytes = 8 * kLineBytes, kAtoms = S::kStageBytes / kAtomBytes;
+  constexpr int kLast = kReorderingWarps - 1, kReadAhead = 4;
   const uint32_t lane = threadIdx.x % 32;
   const uint32_t from = lane / 4 * kLineBytes + (lane % 4 * 2 ^ lane / 4) * 16;
   const uint32_t to = lane % 8 * kLineBytes + (lane / 8 ^ lane % 8) * 16;
@@ -113,19 +113,25 @@ __device__ __forceinline__ void reorder(const Parameters& p, const Schedule<S>& 
     for (uint32_t left = chunk_count(p) * S::kParts; left; --left, at.next_stage(p)) {
       const uint32_t barriers = stage_barriers(ring, at.stage);
       const uint32_t first = ring + at.stage * S::kStageBytes + warp * kAtomBytes;
-      auto exists = [&](int atom) { return atom + kLast < kAtoms || atom + warp < kAtoms; };
-      auto read = [&](int atom, int word) {
-        return shared_at<uint4>(first + (from ^ word * 16) + atom * kAtomBytes);
+      uint4 ahead[kReadAhead][2];
+      auto values = [&](int atom) -> auto& { return ahead[atom / kReorderingWarps % kReadAhead]; };
+      auto exists = [&](int atom) {
+        return atom + kLast < kAtoms || (atom < kAtoms && atom + warp < kAtoms);
+      };
+      auto read = [&](int atom) {
+        if (!exists(atom)) return;
+        values(atom)[0] = shared_at<uint4>(first + from + atom * kAtomBytes);
+        values(atom)[1] = shared_at<uint4>(first + (from ^ 16) + atom * kAtomBytes);
       };
       barrier_wait(barriers + kFull, at.parity);
-      uint4 next[2] = {read(0, 0), read(0, 1)};
+#pragma unroll
+      for (int i = 0; i < kReadAhead; ++i) read(i * kReorderingWarps);
 #pragma unroll
       for (int atom = 0; atom < kAtoms; atom += kReorderingWarps) {
         if (!exists(atom)) break;
         uint32_t pairs[2][4];
-        interleave(next[0], pairs[0]), interleave(next[1], pairs[1]);
-        if (const int later = atom + kReorderingWarps; exists(later))
-          next[0] = read(later, 0), next[1] = read(later, 1);
+        interleave(values(atom)[0], pairs[0]), interleave(values(atom)[1], pairs[1]);
+        read(atom + kReadAhead * kReorderingWarps);
         __syncwarp();
         store_fragments(first + to + atom * kAtomBytes, pairs[0]);
         store_fragments(first + (to ^ 64) + atom * kAtomBytes, pairs[1]);

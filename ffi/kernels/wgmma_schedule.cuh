@@ -21,14 +21,15 @@ struct Parameters {
   uint32_t row_tiles, dense_token_tiles;  // Tiles are a cluster's.
   uint32_t chunks_each, extra_chunks;     // How K is dealt to the blocks that split it.
   uint32_t chunk_ring;                    // Offset from the ring of x.
-  uint32_t tile_tokens;
+  uint32_t tile_tokens, stages, chunk_slots;
   uint8_t terms;  // Rows of x for each token: 2 for float32.
-  uint8_t split, stages, chunk_slots;
+  uint8_t split;
   bool grouped, paired;
   bool boxed_scales;        // TMA needs rows of scales that are a multiple of 16 bytes.
   uint8_t releasing_lanes;  // Where plain copies bring the scales, every lane that read them has to arrive.
-  uint32_t group_table;
   MatmulProblem problem;
+  uint64_t x_layout;  // Were it a constant, ptxas would spend two more instructions on it for each MMA.
+  uint32_t group_table;
 };
 
 struct TensorMaps {
@@ -48,13 +49,17 @@ struct Shape {
 
   // The producer's warpgroup gives most of its registers to the consumers.
   static constexpr int kLaunchRegisters = 512 / (kWarpgroups + 1) / 8 * 8;
-  static constexpr int kProducerRegisters = kReordersX || kWarpgroups == 2 ? 40 : 32;
+  static constexpr int kProducerRegisters = kReordersX ? 64 : kWarpgroups == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters =
       (kLaunchRegisters * (kWarpgroups + 1) - kProducerRegisters) / kWarpgroups / 8 * 8;
 
   // MMAs to a commit. Two batches of A operands are alive at a time, so it is fewer where registers are
   // short.
   static constexpr int kBatch = kReordersX || kConsumerRegisters - kSums >= 80 ? 4 : 2;
+
+  // Whether a batch's codes are read during the batch before. That hides shared memory's latency, but waits
+  // for each chunk sooner: a loss where many warpgroups hide it anyway, and x is slow to reorder.
+  static constexpr bool kReadsAhead = kBatch == 4 && (!kReordersX || kTiling.stages_per_chunk() == 1);
 };
 
 // A cluster lies along x, and the grid's clusters along y.

@@ -20,32 +20,64 @@ namespace nvfp4 {
 namespace wgmma {
 namespace {
 
-// Tells the producers that fill this stage that one more warp is done with it.
-__device__ __forceinline__ void release(const Parameters& p, uint32_t barriers, bool active = true) {
-  const uint32_t lane = threadIdx.x % 32;
-  barrier_arrive(barriers + kEmpty, active & (lane < p.releasing_lanes));
-  barrier_arrive_remote(in_block(barriers + kEmpty, rank() ^ p.paired), active & (lane < p.paired));
-}
+// Tells the producers that fill a stage that one more warp is done with it. With multicast, its second lane
+// tells the other block's.
+class Release {
+ public:
+  __device__ Release(const Parameters& p, uint32_t ring) {
+    const uint32_t lane = threadIdx.x % 32;
+    ring_ = in_block(ring, rank() ^ (p.paired & lane));
+    arrives_ = lane < p.releasing_lanes;
+  }
 
-// Adds this block's share of K to `sums`. Returns with the last stage still to be released: its barriers.
+  __device__ __forceinline__ void operator()(uint32_t stage, bool active = true) const {
+    barrier_arrive_remote(stage_barriers(ring_, stage) + kEmpty, active & arrives_);
+  }
+
+ private:
+  uint32_t ring_;
+  bool arrives_;
+};
+
+// Adds this block's share of K to `sums`. Returns the last stage, which is still to be released.
 template <class T, class S>
 __device__ __forceinline__ uint32_t multiply(const Parameters& p, uint32_t ring, int warp, Cursor& at,
-                                             float (&sums)[S::kSums]) {
+                                             const Release& release, float (&sums)[S::kSums]) {
+  constexpr uint32_t kNone = ~0u;
+  constexpr int kChunkBlocks = kChunkK / 16, kStageBlocks = S::kStageK / 16;
   const uint32_t lane = threadIdx.x % 32;
+  const uint64_t first_x = operand_at(ring, p.x_layout);
   Weights<T, S> weights(warp * 16 + lane / 4 * 2, lane % 4);
-  uint32_t held = 0, chunks = chunk_count(p);
+  auto read = [&](Cursor cursor, int block) {
+    weights.read(ring + p.chunk_ring + cursor.chunk_slot * S::kChunkBytes, block);
+  };
+  auto await = [&](Cursor cursor) {
+    barrier_wait(stage_barriers(ring, cursor.stage) + (S::kReordersX ? kReordered : kFull), cursor.parity);
+  };
+
+  uint32_t held = kNone, chunks = chunk_count(p);
+  if (S::kReadsAhead) await(at), read(at, 0);
 #pragma unroll 1
   do {
-    const uint32_t chunk = ring + p.chunk_ring + at.chunk_slot * S::kChunkBytes;
+    --chunks;
 #pragma unroll
-    for (int part = 0; part < S::kParts; ++part, at.next_stage(p)) {
-      const uint32_t barriers = stage_barriers(ring, at.stage);
-      const uint64_t x = swizzled_operand(ring + at.stage * S::kStageBytes);
-      barrier_wait(barriers + (S::kReordersX ? kReordered : kFull), at.parity);
+    for (int part = 0; part < S::kParts; ++part) {
+      const Cursor here = at;
+      const uint64_t x = first_x + here.stage * (S::kStageBytes / 16);
+      if (part || !S::kReadsAhead) await(here);
+      at.next_stage(p);
 #pragma unroll
-      for (int first = 0; first < S::kStageK / 16; first += S::kBatch) {
+      for (int first = 0; first < kStageBlocks; first += S::kBatch) {
+        const int block = part * kStageBlocks + first, next_block = (block + S::kBatch) % kChunkBlocks;
         uint32_t a[2][2 * S::kBatch];
-        weights.unpack(chunk, part * S::kStageK / 16 + first, a);
+        if (!S::kReadsAhead) read(here, block);
+        weights.unpack(block, a);
+        if (!next_block) at.next_chunk(p);
+        if (S::kReadsAhead) {
+          const Cursor next = next_block || chunks ? at : here;  // The last chunk is read again, unused.
+          if (!next_block) await(next);
+          read(next, next_block);
+        }
         wgmma_fence();
 #pragma unroll
         for (int b = 0; b < S::kBatch; ++b) {
@@ -54,18 +86,18 @@ __device__ __forceinline__ uint32_t multiply(const Parameters& p, uint32_t ring,
         }
         wgmma_commit();
         wgmma_wait<1>();
-        if (first == 0) release(p, held, part || held);  // The stage before has now been read.
+        if (first == 0) release(held, part || held != kNone);  // The stage before has now been read.
       }
-      held = barriers;
+      held = here.stage;
     }
-    at.next_chunk(p);
-  } while (--chunks);
+  } while (chunks);
   return held;
 }
 
 template <class T, class S>
 __device__ __forceinline__ void consume(const Parameters& p, const Schedule<S>& schedule, uint32_t ring,
                                         int warp) {
+  const Release release(p, ring);
   Cursor at;
   schedule.for_each_tile([&](Tile tile) {
     const Team team(p, warp);
@@ -73,7 +105,7 @@ __device__ __forceinline__ void consume(const Parameters& p, const Schedule<S>& 
 
     float sums[S::kSums] = {};
     fence_sums(sums);
-    const uint32_t held = multiply<T, S>(p, ring, warp, at, sums);
+    const uint32_t held = multiply<T, S>(p, ring, warp, at, release, sums);
     const Writer<T> writer(p, tile, team.source(p));
     wgmma_wait<0>();
     fence_sums(sums);
@@ -81,7 +113,7 @@ __device__ __forceinline__ void consume(const Parameters& p, const Schedule<S>& 
       return float4{sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
     };
     if (p.split > 1) return exchange_and_write<T, S>(p, tile, team, writer, ring, fragment);
-    release(p, held);
+    release(held);
     writer.template write<S::kSums / 4>(0, 1, S::kSums / 4, fragment);
   });
 }
@@ -92,7 +124,7 @@ __device__ __forceinline__ void init_barriers(const Parameters& p, uint32_t ring
   if (warp >= WgmmaTiling::kMaxStages || !elected()) return;
   const uint32_t barriers = stage_barriers(ring, warp);
   barrier_init(barriers + kFull, 1);
-  barrier_init(barriers + kEmpty, S::kWarps * (p.releasing_lanes + p.paired));
+  barrier_init(barriers + kEmpty, S::kWarps * p.releasing_lanes);
   if (S::kReordersX) barrier_init(barriers + kReordered, kReorderingWarps);
   if (warp == 0) barrier_init(inbox_barrier(ring), S::kWarps);
   publish_barriers(), publish_to_mma();
@@ -143,6 +175,7 @@ Parameters parameters_for(const MatmulProblem& problem, const WgmmaTiling& tilin
   const int64_t chunks = ceil_div<int64_t>(problem.k, kChunkK);
   Parameters p = {};
   p.problem = problem;
+  p.x_layout = kSwizzledLayout;
   p.terms = terms_of(problem.x_type);
   p.tile_tokens = tiling.tokens / p.terms;
   p.dense_token_tiles = ceil_div<int64_t>(problem.m, p.tile_tokens);
@@ -157,7 +190,7 @@ Parameters parameters_for(const MatmulProblem& problem, const WgmmaTiling& tilin
   p.grouped = problem.group_sizes;
   p.paired = tiling.multicast > 1;
   p.boxed_scales = problem.k % kChunkK == 0;
-  p.releasing_lanes = p.boxed_scales ? 1 : 32;
+  p.releasing_lanes = p.boxed_scales ? tiling.multicast : 32;
   return p;
 }
 

@@ -73,6 +73,7 @@ std::string obstacle(const Workload& work, const WgmmaTiling& t, const Target& t
   }
   if (t.multicast != 1 && (t.multicast != 2 || t.split != 1))
     return "x is shared by two blocks at most, unsplit";
+  if (t.multicast > 1 && work.k % kChunkK) return "blocks share x only where K is whole chunks";
   if (t.clusters < 1 || t.clusters > 65535) return "the grid must have from 1 to 65,535 clusters";
   if (t.split == 1) return "";
   if (t.split < 1 || t.split > WgmmaTiling::kMaxSplit || t.split > ceil_div<int64_t>(work.k, kChunkK)) {
