@@ -24,11 +24,11 @@ def check(name, actual, expected):
 
 
 def one_of_each_kind(kernel, product):
-    """The fastest tiling with and without a split or a multicast, and one that gives a cluster many tiles."""
+    """The fastest tiling with and without a split or turns, and one that gives a cluster many tiles."""
     tilings = [tiling for tiling, _ in _dispatch.tilings(kernel, product, GPU)]
-    kinds = {t[4] if kernel == "mma" else (t[2] > 1, t[3]): t for t in reversed(tilings)}
+    kinds = {t[4] if kernel == "mma" else (t[2] > 1, t[1] == 1): t for t in reversed(tilings)}
     best = tilings[0]
-    return [*kinds.values(), (*best[:3], 1, 1, 2) if kernel == "mma" else (*best[:2], 1, 1, 2)]
+    return [*kinds.values(), (*best[:3], 1, 1, 2) if kernel == "mma" else (best[0], max(best[1], 2), 1, 2)]
 
 
 def tensor_cores(kernel, m, k, dtype, sizes=None):
@@ -55,7 +55,7 @@ for dtype in (BF16, F32):
         check("codec", nvfp4.dequantize(w), dense(w))
 
 for kernel in sorted(GPU.kernels & {"mma", "wgmma"}):
-    for m, k, dtype in ((1, 1280, BF16), (13, 1088, F32), (29 if kernel == "mma" else 140, 1280, BF16)):
+    for m, k, dtype in ((1, 1792, BF16), (13, 1088, F32), (29 if kernel == "mma" else 140, 1792, BF16)):
         tensor_cores(kernel, m, k, dtype)
     for sizes in ((3, 0, 30, 1), (-5, 9, 2**31 - 1, 7)):
         tensor_cores(kernel, 40, 576, BF16, sizes)

@@ -54,7 +54,7 @@ const Binding kBinding([](nanobind::module_& module) {
     return MmaTiling{f[0], f[1], f[2], f[3], f[4], f[5]}.shared_bytes(workload(w).x_type, w[3]);
   });
   module.def("wgmma_shared_bytes", [](WorkloadFields w, Fields<WgmmaTiling> f) {
-    const WgmmaTiling tiling = {f[0], f[1], f[2], f[3], f[4]};
+    const WgmmaTiling tiling = {f[0], f[1], f[2], f[3]};
     return tiling.shared_bytes(tiling.stages(w[3]), w[3]);
   });
 });

@@ -51,17 +51,10 @@ __device__ __forceinline__ void publish_barriers() {
   NVFP4_SM90_ASM("fence.mbarrier_init.release.cluster;" :: : "memory");
 }
 
-// These take a predicate, since a branch between two wgmmas would make ptxas serialize them.
+// This takes a predicate, since a branch between two wgmmas would make ptxas serialize them.
 __device__ __forceinline__ void barrier_arrive(uint32_t barrier, bool active) {
   NVFP4_SM90_ASM(
       "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(barrier),
-      "r"(uint32_t{active}) : "memory");
-}
-
-// `barrier` comes from in_block.
-__device__ __forceinline__ void barrier_arrive_remote(uint32_t barrier, bool active) {
-  NVFP4_SM90_ASM(
-      "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(barrier),
       "r"(uint32_t{active}) : "memory");
 }
 

@@ -119,8 +119,9 @@ __device__ __forceinline__ void multiply(const Weights& weights, const Activatio
                                          float4 (&sums)[kTokenTiles]) {
   using Chunk = Activations<X, kTokenTiles>;
   using T = typename Chunk::Operand;
-  // An MMA that adds to the one before has to wait for it, so they take turns over several sums.
-  constexpr int kChains = kTokenTiles == 1 ? 2 * Chunk::kTerms : 4 / kTokenTiles;
+  // An MMA that adds to the one before has to wait for it, so they take turns over several sums. With one
+  // MMA to each unpacking, the wait is over anyway.
+  constexpr int kChains = kTokenTiles * Chunk::kTerms == 1 ? 1 : 4 / kTokenTiles;
   float4 chains[kTokenTiles][kChains] = {};
 #pragma unroll
   for (int tile = 0; tile < kTokenTiles; ++tile) chains[tile][0] = sums[tile];

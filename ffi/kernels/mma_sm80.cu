@@ -125,13 +125,13 @@ class Worker {
  public:
   __device__ Worker(const Parameters& p, uint32_t shared) : p_(p), shared_(shared) {}
 
-  // Sends for the first chunk: x first, since answers come in order. A warp with no tile of its own reads
-  // nothing.
+  // Sends for the first chunk: x first, since answers come in order. A warp with no tile or no chunk of its
+  // own reads nothing.
   __device__ __forceinline__ void start(const Pass& pass) {
     const uint32_t lane = threadIdx.x, column = first_column() + lane % 4 * kLaneK;
     const uint64_t block =
         uint64_t{pass.tokens.group * uint32_t(p_.problem.n)} * p_.scale_pitch + column / 16;
-    const bool busy = threadIdx.z * kTileRows < pass.rows;
+    const bool busy = threadIdx.z * kTileRows < pass.rows && first_column() < uint32_t(p_.problem.k);
     if (busy) Chunk::request(buffer(), p_.problem, pass.tokens, first_column(), lane);
     codes_ = p_.problem.codes + block * 8;
     scales_ = p_.problem.block_scales + block;
@@ -141,7 +141,7 @@ class Worker {
     request(first_row_);
   }
 
-  // Fills the warp's cells. With no chunk of its own it multiplies zeros, so that every cell is set.
+  // Fills the warp's cells. With no chunk of its own, they are zeros.
   __device__ __forceinline__ void run(const Pass& pass) {
     if (threadIdx.z * kTileRows >= pass.rows) return;
     const uint32_t lane = threadIdx.x, end_row = pinned(pass.first_row + pass.rows);
@@ -149,8 +149,22 @@ class Worker {
         pinned(shared_ + p_.partials + threadIdx.z * p_.tile_bytes + lane % 4 * p_.pair_bytes +
                threadIdx.y * kCellBytes + (lane / 4 ^ lane % 4 * 2) * 16);
     const bool has_cell = kTokenTiles > 1 || lane % 4 * 2 < p_.tokens;
-    bool resumes = false, more;
+    auto keep = [&](uint32_t kept, const float4(&sums)[kTokenTiles]) {
+      if (!has_cell) return;
+#pragma unroll
+      for (int i = 0; i < kTokenTiles; ++i) shared_at<float4>(kept + 4 * i * p_.pair_bytes) = sums[i];
+    };
     uint32_t column = first_column();
+    if (column >= uint32_t(p_.problem.k)) {
+#pragma unroll 1
+      for (uint32_t row = first_row_, kept = first_sums; row < end_row; row += p_.row_stride) {
+        keep(kept, {});
+        kept += blockDim.z * p_.tile_bytes;
+      }
+      return;
+    }
+
+    bool resumes = false, more;
     do {
       Chunk x;
       x.receive(buffer(), kTokenTiles > 1 ? 8 : p_.tokens, lane);
@@ -172,10 +186,7 @@ class Worker {
         }
         multiply(weights_, x, sums);
         request(row);
-        if (has_cell) {
-#pragma unroll
-          for (int i = 0; i < kTokenTiles; ++i) shared_at<float4>(kept + 4 * i * p_.pair_bytes) = sums[i];
-        }
+        keep(kept, sums);
         kept += blockDim.z * p_.tile_bytes;
       } while (!last);
       resumes = has_cell;

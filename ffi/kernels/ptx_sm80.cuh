@@ -45,8 +45,9 @@ __device__ __forceinline__ void load_once(uint4& to, const void* from, bool insi
       : "l"(from), "r"(uint32_t{inside}));
 }
 
+// The same for two bytes, whose neighbours other warps will read.
 __device__ __forceinline__ void load_two_bytes(uint32_t& to, const void* from, bool inside) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.u16 %0, [%1];}"
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc.L2::128B.u16 %0, [%1];}"
                : "+r"(to)
                : "l"(from), "r"(uint32_t{inside}));
 }

@@ -61,10 +61,8 @@ struct MmaTiling {
 
 struct WgmmaTiling {
   int tokens;      // Rows of x in a tile. A float32 row counts twice.
-  int warpgroups;  // Consumers in a block. Each takes 64 weight rows.
+  int warpgroups;  // That a tile's weight rows are dealt to, 64 each.
   int split;       // Blocks in a cluster that split one tile's K: 1 to 8.
-  int multicast;   // Blocks in a cluster that share one tile of x: 1, or 2 where split is 1 and K is whole
-                   // chunks.
   int clusters;    // In the grid. With split > 1 there is one for each tile.
 
   static constexpr int kStepK = 64;  // K is a multiple of this: one swizzled line of x.
@@ -77,13 +75,19 @@ struct WgmmaTiling {
 
   constexpr int rows() const { return 64 * warpgroups; }
 
-  // Narrow tiles are bound by unpacking, which is cheaper once x is reordered. Wide ones are bound by shared
-  // memory, which reordering would load further.
-  constexpr bool reorders_x() const { return tokens <= 80; }
+  // A single warpgroup would leave the SM half idle. So several take turns at its chunks, and K must be
+  // split.
+  constexpr int turns() const { return warpgroups > 1 ? 1 : tokens <= 48 ? 3 : 2; }
+  constexpr int consumers() const { return warpgroups * turns(); }
+
+  // Narrow tiles are bound by unpacking, which is cheaper once x is reordered. That pays only where few
+  // tokens meet many rows.
+  constexpr bool reorders_x() const { return tokens <= (warpgroups > 1 ? 80 : 16); }
 
   // Columns of x in a stage. Wide tiles take a chunk in several stages, so that the ring stays deep.
   constexpr int stage_k() const {
-    return tokens <= (warpgroups == 2 ? 64 : 48) ? 256 : tokens <= 128 ? 128 : 64;
+    if (warpgroups == 1 || tokens <= (warpgroups == 2 ? 64 : 48)) return kChunkK;
+    return tokens <= 128 ? 128 : 64;
   }
   constexpr int stages_per_chunk() const { return kChunkK / stage_k(); }
   constexpr int x_stage_bytes() const { return tokens * stage_k() * 2; }
@@ -100,7 +104,7 @@ struct WgmmaTiling {
   constexpr int stages(int groups) const {
     int count = kMaxStages;
     while (shared_bytes(count, groups) > kSharedLimit) --count;
-    return count;
+    return count - count % turns();  // A warpgroup must see every phase of the barriers that it waits on.
   }
 
   // With split K the rings take the blocks' sums in the end: 16 rows from each block, for each warp that it
@@ -110,19 +114,20 @@ struct WgmmaTiling {
 
 // The (tokens, warpgroups) that are compiled. Registers bound their product.
 // clang-format off
-#define NVFP4_WGMMA_TILES(TILE)            \
-  TILE(16, 2)  TILE(16, 3)  TILE(16, 4)    \
-  TILE(32, 2)  TILE(32, 3)  TILE(32, 4)    \
-  TILE(48, 2)  TILE(48, 3)  TILE(48, 4)    \
-  TILE(64, 2)  TILE(64, 3)  TILE(64, 4)    \
-  TILE(80, 2)  TILE(80, 3)  TILE(80, 4)    \
-  TILE(96, 2)  TILE(96, 3)  TILE(96, 4)    \
-  TILE(128, 2) TILE(128, 3) TILE(128, 4)   \
-  TILE(144, 2) TILE(144, 3)                \
-  TILE(160, 2) TILE(160, 3)                \
-  TILE(192, 2) TILE(192, 3)                \
-  TILE(224, 2)                             \
-  TILE(256, 2)
+#define NVFP4_WGMMA_TILES(TILE)                         \
+  TILE(16, 1) TILE(16, 2)  TILE(16, 3)  TILE(16, 4)     \
+  TILE(32, 1) TILE(32, 2)  TILE(32, 3)  TILE(32, 4)     \
+  TILE(48, 1) TILE(48, 2)  TILE(48, 3)  TILE(48, 4)     \
+  TILE(64, 1) TILE(64, 2)  TILE(64, 3)  TILE(64, 4)     \
+  TILE(80, 1) TILE(80, 2)  TILE(80, 3)  TILE(80, 4)     \
+              TILE(96, 2)  TILE(96, 3)  TILE(96, 4)     \
+              TILE(112, 2) TILE(112, 3) TILE(112, 4)    \
+              TILE(128, 2) TILE(128, 3) TILE(128, 4)    \
+              TILE(144, 2) TILE(144, 3)                 \
+              TILE(160, 2) TILE(160, 3)                 \
+              TILE(192, 2) TILE(192, 3)                 \
+              TILE(224, 2)                              \
+              TILE(256, 2)
 // clang-format on
 
 }  // namespace nvfp4

@@ -9,10 +9,13 @@
 #include "kernels/cluster_sm90.cuh"
 #include "kernels/epilogue.cuh"
 #include "kernels/ptx_sm80.cuh"
+#include "kernels/ptx_sm90.cuh"
 #include "kernels/unpack.cuh"
 #include "kernels/wgmma_schedule.cuh"
 
 namespace nvfp4::wgmma {
+
+constexpr int kFragmentBytes = 32 * sizeof(float4);
 
 // Writes fragments. The eight lanes that share a token write a whole 32-byte sector together.
 template <class T>
@@ -71,8 +74,41 @@ class Writer {
   const AffineLoad loads_[2];
 };
 
+template <int kCount>
+__device__ __forceinline__ float4 fragment(const float (&sums)[kCount], int i) {
+  return {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+}
+
+// Adds the sums of warpgroups that took turns to those of the first, through the rings. Returns whether this
+// is the first: the others are done.
+template <class S>
+__device__ __forceinline__ bool merge_turns(uint32_t ring, int warp, float (&sums)[S::kSums]) {
+  constexpr int kFragments = S::kSums / 4;
+  auto kept = [&](int warp, int i) -> float4& {
+    return shared_at<float4>(ring + (warp * kFragments + i) * kFragmentBytes + threadIdx.x % 32 * 16);
+  };
+  named_barrier_wait(kRingsRead, S::kRingReaders);
+  if (warp >= S::kRowWarps) {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) kept(warp, i) = fragment(sums, i);
+    named_barrier_arrive(kTurnsStored, 32 * S::kWarps);
+    return false;
+  }
+  named_barrier_wait(kTurnsStored, 32 * S::kWarps);
+#pragma unroll
+  for (int turn = 1; turn < S::kTurns; ++turn) {
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      const float4 v = kept(warp + turn * S::kRowWarps, i);
+      sums[4 * i] += v.x, sums[4 * i + 1] += v.y, sums[4 * i + 2] += v.z, sums[4 * i + 3] += v.w;
+    }
+  }
+  fence_sums(sums);
+  return true;
+}
+
 // With split K, warps form teams of `split`. A team's rows go to one block each, where the team's warps then
-// share out that warp's fragments. Sums are added in the order of K.
+// share out that warp's fragments. Sums are added in the order of the blocks.
 struct Team {
   int first, place;
 
@@ -85,36 +121,37 @@ struct Team {
 };
 
 // The rings become the inbox, [team][sending block][fragment], once no block reads its own any more.
-template <class T, class S, class Fragment>
+template <class T, class S>
 __device__ __forceinline__ void exchange_and_write(const Parameters& p, Tile tile, Team team,
                                                    const Writer<T>& writer, uint32_t ring,
-                                                   Fragment fragment) {
-  constexpr int kFragments = S::kSums / 4, kFragmentBytes = 512;
+                                                   const float (&sums)[S::kSums]) {
+  constexpr int kFragments = S::kSums / 4;
   const int split = p.split, fragments = ceil_div<uint32_t>(tile.tokens.count * p.terms, 8);
   const uint32_t inbox = ring + team.first * kFragments * kFragmentBytes + threadIdx.x % 32 * 16;
   const uint32_t barrier = inbox_barrier(ring), slot = inbox + rank() * kFragments * kFragmentBytes;
   cluster_arrive();
-  named_barrier_wait(kRingsRead, S::kRingReaders);
+  if (S::kTurns == 1) named_barrier_wait(kRingsRead, S::kRingReaders);
   cluster_wait();
   if (team.place == rank()) {
 #pragma unroll
-    for (int i = 0; i < kFragments; ++i) shared_at<float4>(slot + i * kFragmentBytes) = fragment(i);
+    for (int i = 0; i < kFragments; ++i) shared_at<float4>(slot + i * kFragmentBytes) = fragment(sums, i);
   } else {
     const uint32_t to = in_block(slot, team.place), arrival = in_block(barrier, team.place);
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) {
-      if (i < fragments) send(to + i * kFragmentBytes, fragment(i), arrival);
+      if (i < fragments) send(to + i * kFragmentBytes, fragment(sums, i), arrival);
     }
   }
   if (elected()) barrier_expect(barrier, team.place == rank() ? (split - 1) * fragments * kFragmentBytes : 0);
-  named_barrier_wait(kOwnSumsStored, 32 * S::kWarps);  // For this block's own sums, while the others' travel.
+  named_barrier_wait(kOwnSumsStored,
+                     32 * S::kRowWarps);  // For this block's own sums, while the others' travel.
   barrier_wait<Scope::kCluster>(barrier, 0);
-  if (team.source(p) >= S::kWarps) return;
+  if (team.source(p) >= S::kRowWarps) return;
 
   auto term = [&](int from, int i) {
     return shared_at<float4>(inbox + (from * kFragments + i) * kFragmentBytes);
   };
-  writer.template write<1>(team.place, min(split, S::kWarps - team.first), fragments, [&](int i) {
+  writer.template write<1>(team.place, min(split, S::kRowWarps - team.first), fragments, [&](int i) {
     float4 sum = term(0, i) + term(1, i);
 #pragma unroll 1
     for (int from = 2; from < split; ++from) sum = sum + term(from, i);

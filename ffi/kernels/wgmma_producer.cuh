@@ -44,23 +44,14 @@ __device__ __forceinline__ void request_stage(const Parameters& p, const TensorM
   const int first_token = tile.tokens.first * p.terms, group = tile.tokens.group;
   barrier_expect(full, S::kStageBytes + (part ? 0 : p.boxed_scales ? S::kChunkBytes : S::kCodeBytes));
   if (part == 0) {
-    load_box(codes, maps.codes, group, tile.first_row, chunk * kChunkCodeBytes, full);
+    load_box(codes, maps.codes, chunk * kChunkCodeBytes, tile.first_row, group, full);
     if (p.boxed_scales) {
-      load_box(codes + S::kCodeBytes, maps.block_scales, group, tile.first_row, chunk * kChunkScaleBytes,
+      load_box(codes + S::kCodeBytes, maps.block_scales, chunk * kChunkScaleBytes, tile.first_row, group,
                full);
     }
   }
-#pragma unroll
-  for (int box = 0; box < S::kStageBytes / S::kBoxBytes; ++box) {
-    const uint32_t to = ring + at.stage * S::kStageBytes + box * S::kBoxBytes;
-    const int byte = 2 * (chunk * kChunkK + part * S::kStageK) + box * kLineBytes;
-    if (p.paired) {
-      load_box_for_pair(to + rank() * S::kBoxBytes / 2, maps.x, 0, first_token + rank() * S::kSums, byte,
-                        full);
-    } else {
-      load_box(to, maps.x, 0, first_token, byte, full);
-    }
-  }
+  load_box(ring + at.stage * S::kStageBytes, maps.x, 0, first_token,
+           (chunk * S::kParts + part) * S::kStageLines, full);
 }
 
 // The warp that set up the first stage's barriers calls this: the producer takes half a microsecond to get as
@@ -78,7 +69,7 @@ __device__ __forceinline__ void request_first_stage(const Parameters& p, const T
 template <class S>
 __device__ __forceinline__ void produce(const Parameters& p, const TensorMaps& maps,
                                         const Schedule<S>& schedule, uint32_t ring) {
-  constexpr uint32_t kWindow = S::kParts + 1;
+  constexpr uint32_t kWindow = S::kParts * S::kTurns + 1;
   Cursor at;
   bool filling = true;
   schedule.for_each_tile([&](Tile tile) {

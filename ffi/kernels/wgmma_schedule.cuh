@@ -14,19 +14,18 @@ namespace nvfp4::wgmma {
 constexpr int kLineBytes = 128;  // A row of a swizzled box: 64 columns of x, or a chunk of codes.
 constexpr int kReorderingWarps = 3;
 
-enum NamedBarrier { kRingsRead = 1, kOwnSumsStored };  // Number 0 is that of __syncthreads.
+enum NamedBarrier { kRingsRead = 1, kTurnsStored, kOwnSumsStored };  // Number 0 is that of __syncthreads.
 
 // Each 64 bytes of these cost the first thread that reads them a cache miss, so they are in the order of use.
 struct Parameters {
-  uint32_t row_tiles, dense_token_tiles;  // Tiles are a cluster's.
-  uint32_t chunks_each, extra_chunks;     // How K is dealt to the blocks that split it.
-  uint32_t chunk_ring;                    // Offset from the ring of x.
+  uint32_t row_tiles, dense_token_tiles;
+  uint32_t chunks_each, extra_chunks;  // How K is dealt to the blocks that split it.
+  uint32_t chunk_ring;                 // Offset from the ring of x.
   uint32_t tile_tokens, stages, chunk_slots;
   uint8_t terms;  // Rows of x for each token: 2 for float32.
   uint8_t split;
-  bool grouped, paired;
-  bool boxed_scales;        // TMA needs rows of scales that are a multiple of 16 bytes.
-  uint8_t releasing_lanes;  // Where plain copies bring the scales, every lane that read them has to arrive.
+  bool grouped;
+  bool boxed_scales;  // TMA needs rows of scales that are a multiple of 16 bytes.
   MatmulProblem problem;
   uint64_t x_layout;  // Were it a constant, ptxas would spend two more instructions on it for each MMA.
   uint32_t group_table;
@@ -39,27 +38,30 @@ struct TensorMaps {
 template <int kTokens, int kWarpgroups>
 struct Shape {
   static constexpr WgmmaTiling kTiling = {kTokens, kWarpgroups};
-  static constexpr int kRows = kTiling.rows(), kWarps = 4 * kWarpgroups;
+  static constexpr int kRows = kTiling.rows(), kRowWarps = kRows / 16;
+  static constexpr int kTurns = kTiling.turns(), kConsumers = kTiling.consumers(), kWarps = 4 * kConsumers;
   static constexpr int kStageK = kTiling.stage_k(), kParts = kTiling.stages_per_chunk();
   static constexpr int kStageBytes = kTiling.x_stage_bytes(), kBoxBytes = kTokens * kLineBytes;
+  static constexpr int kStageLines = kStageBytes / kBoxBytes;
   static constexpr int kChunkBytes = kTiling.chunk_bytes(), kCodeBytes = kRows * kChunkCodeBytes;
   static constexpr int kSums = kTokens / 2;
   static constexpr bool kReordersX = kTiling.reorders_x();
   static constexpr int kRingReaders = 32 * (kWarps + (kReordersX ? kReorderingWarps : 0));
 
   // The producer's warpgroup gives most of its registers to the consumers.
-  static constexpr int kLaunchRegisters = 512 / (kWarpgroups + 1) / 8 * 8;
-  static constexpr int kProducerRegisters = kReordersX ? 64 : kWarpgroups == 2 ? 40 : 32;
+  static constexpr int kLaunchRegisters = 512 / (kConsumers + 1) / 8 * 8;
+  static constexpr int kProducerRegisters = kReordersX ? 64 : kConsumers == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters =
-      (kLaunchRegisters * (kWarpgroups + 1) - kProducerRegisters) / kWarpgroups / 8 * 8;
+      (kLaunchRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
 
   // MMAs to a commit. Two batches of A operands are alive at a time, so it is fewer where registers are
   // short.
   static constexpr int kBatch = kReordersX || kConsumerRegisters - kSums >= 80 ? 4 : 2;
 
   // Whether a batch's codes are read during the batch before. That hides shared memory's latency, but waits
-  // for each chunk sooner: a loss where many warpgroups hide it anyway, and x is slow to reorder.
-  static constexpr bool kReadsAhead = kBatch == 4 && (!kReordersX || kTiling.stages_per_chunk() == 1);
+  // for each chunk sooner: a loss where the ring is short, or x is slow to reorder.
+  static constexpr bool kReadsAhead =
+      kBatch == 4 && kTurns == 1 && (!kReordersX || kTiling.stages_per_chunk() == 1);
 };
 
 // A cluster lies along x, and the grid's clusters along y.
@@ -67,7 +69,7 @@ __device__ __forceinline__ uint32_t rank() { return blockIdx.x; }
 
 // The first of this block's chunks in each tile, or with `later` = 1 the one after its last.
 __device__ __forceinline__ uint32_t first_chunk(const Parameters& p, uint32_t later = 0) {
-  const uint32_t share = (p.paired ? 0 : rank()) + later;
+  const uint32_t share = rank() + later;
   return share * p.chunks_each + min(share, p.extra_chunks);
 }
 
@@ -102,7 +104,6 @@ class Schedule {
       const uint32_t within = index - band * p_.row_tiles;
       token_tile = band + within % height, row_tile = within / height;
     }
-    if (p_.paired) row_tile = 2 * row_tile + rank();
     return {token_tiles_[token_tile], int(row_tile * S::kRows)};
   }
 
@@ -128,15 +129,18 @@ __device__ __forceinline__ uint32_t stage_barriers(uint32_t ring, uint32_t stage
 
 __device__ __forceinline__ uint32_t inbox_barrier(uint32_t ring) { return stage_barriers(ring, 0) + 24; }
 
+// Where plain copies bring the scales, every lane that read them has to release their stage.
+__device__ __forceinline__ uint32_t releasing_lanes(const Parameters& p) { return p.boxed_scales ? 1 : 32; }
+
 // A place in the rings.
 struct Cursor {
-  uint32_t stage = 0, parity = 0, chunk_slot = 0;
+  uint32_t stage = 0, chunk_slot = 0, parity = 0;
 
-  __device__ void next_stage(const Parameters& p) {
-    if (++stage == p.stages) stage = 0, parity ^= 1;
+  __device__ void next_stage(const Parameters& p, uint32_t step = 1) {
+    if ((stage += step) >= p.stages) stage -= p.stages, parity ^= 1;
   }
-  __device__ void next_chunk(const Parameters& p) {
-    if (++chunk_slot == p.chunk_slots) chunk_slot = 0;
+  __device__ void next_chunk(const Parameters& p, uint32_t step = 1) {
+    if ((chunk_slot += step) >= p.chunk_slots) chunk_slot -= p.chunk_slots;
   }
 };
 

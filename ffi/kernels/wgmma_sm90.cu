@@ -6,10 +6,10 @@
 //   who        owns                                                                     in wgmma_*.cuh
 //   cluster    a tile of `tokens` rows of x by `warpgroups` x 64 weight rows; without   schedule
 //              split K, tile after tile
-//   block      an even share of the tile's K; or, with multicast, one of two tiles
-//              that share x
+//   block      an even share of the tile's K
 //   producer   one warp, which keeps a ring of stages full, across tiles too            producer
-//   consumer   warp w: weight rows 16w to 16w + 15                                      operands, epilogue
+//   consumer   warp w: weight rows 16w to 16w + 15. In a tile of 64 rows, the           operands, epilogue
+//              warpgroups have the same rows and take turns at the chunks
 #include "kernels/launch.cuh"
 #include "kernels/tensor_core.h"
 #include "kernels/wgmma_epilogue.cuh"
@@ -20,34 +20,26 @@ namespace nvfp4 {
 namespace wgmma {
 namespace {
 
-// Tells the producers that fill a stage that one more warp is done with it. With multicast, its second lane
-// tells the other block's.
-class Release {
- public:
-  __device__ Release(const Parameters& p, uint32_t ring) {
-    const uint32_t lane = threadIdx.x % 32;
-    ring_ = in_block(ring, rank() ^ (p.paired & lane));
-    arrives_ = lane < p.releasing_lanes;
-  }
+// Tells the producer that one more warp is done with this stage.
+__device__ __forceinline__ void release(const Parameters& p, uint32_t ring, uint32_t stage,
+                                        bool active = true) {
+  barrier_arrive(stage_barriers(ring, stage) + kEmpty, active & (threadIdx.x % 32 < releasing_lanes(p)));
+}
 
-  __device__ __forceinline__ void operator()(uint32_t stage, bool active = true) const {
-    barrier_arrive_remote(stage_barriers(ring_, stage) + kEmpty, active & arrives_);
-  }
+template <class S>
+__device__ __forceinline__ uint32_t turn_of(uint32_t warp) {
+  return S::kTurns > 1 ? warp / S::kRowWarps : 0;
+}
 
- private:
-  uint32_t ring_;
-  bool arrives_;
-};
-
-// Adds this block's share of K to `sums`. Returns the last stage, which is still to be released.
+// Adds this warp's share of K to `sums`. Returns the last stage, which without turns is still to be released.
 template <class T, class S>
 __device__ __forceinline__ uint32_t multiply(const Parameters& p, uint32_t ring, int warp, Cursor& at,
-                                             const Release& release, float (&sums)[S::kSums]) {
+                                             float (&sums)[S::kSums]) {
   constexpr uint32_t kNone = ~0u;
   constexpr int kChunkBlocks = kChunkK / 16, kStageBlocks = S::kStageK / 16;
-  const uint32_t lane = threadIdx.x % 32;
+  const uint32_t lane = threadIdx.x % 32, turn = turn_of<S>(warp);
   const uint64_t first_x = operand_at(ring, p.x_layout);
-  Weights<T, S> weights(warp * 16 + lane / 4 * 2, lane % 4);
+  Weights<T, S> weights((warp - turn * S::kRowWarps) * 16 + lane / 4 * 2, lane % 4);
   auto read = [&](Cursor cursor, int block) {
     weights.read(ring + p.chunk_ring + cursor.chunk_slot * S::kChunkBytes, block);
   };
@@ -55,7 +47,7 @@ __device__ __forceinline__ uint32_t multiply(const Parameters& p, uint32_t ring,
     barrier_wait(stage_barriers(ring, cursor.stage) + (S::kReordersX ? kReordered : kFull), cursor.parity);
   };
 
-  uint32_t held = kNone, chunks = chunk_count(p);
+  uint32_t held = kNone, chunks = ceil_div<uint32_t>(chunk_count(p) - turn, S::kTurns);
   if (S::kReadsAhead) await(at), read(at, 0);
 #pragma unroll 1
   do {
@@ -65,14 +57,14 @@ __device__ __forceinline__ uint32_t multiply(const Parameters& p, uint32_t ring,
       const Cursor here = at;
       const uint64_t x = first_x + here.stage * (S::kStageBytes / 16);
       if (part || !S::kReadsAhead) await(here);
-      at.next_stage(p);
+      at.next_stage(p, S::kTurns);
 #pragma unroll
       for (int first = 0; first < kStageBlocks; first += S::kBatch) {
         const int block = part * kStageBlocks + first, next_block = (block + S::kBatch) % kChunkBlocks;
         uint32_t a[2][2 * S::kBatch];
         if (!S::kReadsAhead) read(here, block);
         weights.unpack(block, a);
-        if (!next_block) at.next_chunk(p);
+        if (!next_block) at.next_chunk(p, S::kTurns);
         if (S::kReadsAhead) {
           const Cursor next = next_block || chunks ? at : here;  // The last chunk is read again, unused.
           if (!next_block) await(next);
@@ -86,7 +78,12 @@ __device__ __forceinline__ uint32_t multiply(const Parameters& p, uint32_t ring,
         }
         wgmma_commit();
         wgmma_wait<1>();
-        if (first == 0) release(held, part || held != kNone);  // The stage before has now been read.
+        if constexpr (S::kTurns > 1) {
+          // Each turn holds a stage, which leaves few on their way. The other turns fill this wait.
+          if (!next_block) wgmma_wait<0>(), release(p, ring, here.stage);
+        } else if (first == 0) {
+          release(p, ring, held, part || held != kNone);  // The stage before has now been read.
+        }
       }
       held = here.stage;
     }
@@ -97,24 +94,22 @@ __device__ __forceinline__ uint32_t multiply(const Parameters& p, uint32_t ring,
 template <class T, class S>
 __device__ __forceinline__ void consume(const Parameters& p, const Schedule<S>& schedule, uint32_t ring,
                                         int warp) {
-  const Release release(p, ring);
-  Cursor at;
+  const uint32_t turn = turn_of<S>(warp);
+  Cursor at = {turn, turn};
   schedule.for_each_tile([&](Tile tile) {
     const Team team(p, warp);
     prefetch_affine(p.problem, tile.tokens.group, tile.first_row + team.source(p) * 16 + threadIdx.x % 16);
 
     float sums[S::kSums] = {};
     fence_sums(sums);
-    const uint32_t held = multiply<T, S>(p, ring, warp, at, release, sums);
+    const uint32_t held = multiply<T, S>(p, ring, warp, at, sums);
     const Writer<T> writer(p, tile, team.source(p));
     wgmma_wait<0>();
     fence_sums(sums);
-    auto fragment = [&](int i) {
-      return float4{sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
-    };
-    if (p.split > 1) return exchange_and_write<T, S>(p, tile, team, writer, ring, fragment);
-    release(held);
-    writer.template write<S::kSums / 4>(0, 1, S::kSums / 4, fragment);
+    if (S::kTurns > 1 && !merge_turns<S>(ring, warp, sums)) return;
+    if (S::kTurns > 1 || p.split > 1) return exchange_and_write<T, S>(p, tile, team, writer, ring, sums);
+    release(p, ring, held);
+    writer.template write<S::kSums / 4>(0, 1, S::kSums / 4, [&](int i) { return fragment(sums, i); });
   });
 }
 
@@ -124,14 +119,14 @@ __device__ __forceinline__ void init_barriers(const Parameters& p, uint32_t ring
   if (warp >= WgmmaTiling::kMaxStages || !elected()) return;
   const uint32_t barriers = stage_barriers(ring, warp);
   barrier_init(barriers + kFull, 1);
-  barrier_init(barriers + kEmpty, S::kWarps * p.releasing_lanes);
+  barrier_init(barriers + kEmpty, S::kRowWarps * releasing_lanes(p));
   if (S::kReordersX) barrier_init(barriers + kReordered, kReorderingWarps);
-  if (warp == 0) barrier_init(inbox_barrier(ring), S::kWarps);
+  if (warp == 0) barrier_init(inbox_barrier(ring), S::kRowWarps);
   publish_barriers(), publish_to_mma();
 }
 
 template <class T, int kTokens, int kWarpgroups>
-__global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
+__global__ void __launch_bounds__(128 * (Shape<kTokens, kWarpgroups>::kConsumers + 1), 1)
     nvfp4_wgmma(const __grid_constant__ Parameters p, const __grid_constant__ TensorMaps maps) {
   using S = Shape<kTokens, kWarpgroups>;
   extern __shared__ __align__(WgmmaTiling::kAlignment) uint8_t memory[];
@@ -143,7 +138,6 @@ __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
   }
   init_barriers<S>(p, ring, warp);
   const Schedule<S> schedule(p, reinterpret_cast<uint2*>(memory + p.group_table));
-  if (p.paired) cluster_arrive(), cluster_wait();
   if (warp == 0) request_first_stage(p, maps, schedule, ring);
   __syncthreads();
 
@@ -157,8 +151,6 @@ __global__ void __launch_bounds__(128 * (kWarpgroups + 1), 1)
   } else {
     take_registers<S::kConsumerRegisters>();
     consume<T, S>(p, schedule, ring, warp);
-    // The other block's releases must find this one still here.
-    if (p.paired) cluster_arrive(), cluster_wait();
   }
 }
 
@@ -179,7 +171,7 @@ Parameters parameters_for(const MatmulProblem& problem, const WgmmaTiling& tilin
   p.terms = terms_of(problem.x_type);
   p.tile_tokens = tiling.tokens / p.terms;
   p.dense_token_tiles = ceil_div<int64_t>(problem.m, p.tile_tokens);
-  p.row_tiles = ceil_div<int64_t>(problem.n, tiling.rows() * tiling.multicast);
+  p.row_tiles = ceil_div<int64_t>(problem.n, tiling.rows());
   p.chunks_each = chunks / tiling.split;
   p.extra_chunks = chunks % tiling.split;
   p.split = tiling.split;
@@ -188,20 +180,25 @@ Parameters parameters_for(const MatmulProblem& problem, const WgmmaTiling& tilin
   p.chunk_ring = stages * tiling.x_stage_bytes();
   p.group_table = tiling.shared_bytes(stages, 0);
   p.grouped = problem.group_sizes;
-  p.paired = tiling.multicast > 1;
   p.boxed_scales = problem.k % kChunkK == 0;
-  p.releasing_lanes = p.boxed_scales ? tiling.multicast : 32;
   return p;
 }
 
 cudaError_t make_tensor_maps(const Parameters& p, const WgmmaTiling& tiling, TensorMaps* maps) {
   const MatmulProblem& problem = p.problem;
-  const Boxes x = {problem.x, 1, problem.m * p.terms, problem.k * 2, tiling.tokens / tiling.multicast,
-                   kLineBytes};
-  const Boxes codes = {problem.codes, problem.groups, problem.n,
-                       problem.k / 2, tiling.rows(),  kChunkCodeBytes};
-  const Boxes scales = {problem.block_scales, problem.groups, problem.n,
-                        problem.k / 16,       tiling.rows(),  kChunkScaleBytes};
+  const uint64_t n = problem.n, x_rows = problem.m * p.terms, x_pitch = problem.k * 2,
+                 groups = problem.groups;
+  const uint32_t tokens = tiling.tokens, rows = tiling.rows(), lines = tiling.stage_k() * 2 / kLineBytes;
+  // The layers of x are its columns, a line at a time, so that a stage is one box.
+  const Boxes x = {problem.x,
+                   {kLineBytes, x_rows, x_pitch / kLineBytes},
+                   {x_pitch, kLineBytes},
+                   {kLineBytes, tokens, lines}};
+  auto weights = [&](const uint8_t* base, uint64_t pitch, uint32_t chunk_bytes) {
+    return Boxes{base, {pitch, n, groups}, {pitch, pitch * n}, {chunk_bytes, rows, 1}};
+  };
+  const Boxes codes = weights(problem.codes, problem.k / 2, kChunkCodeBytes);
+  const Boxes scales = weights(problem.block_scales, problem.k / 16, kChunkScaleBytes);
   if (auto status = make_tensor_map(x, &maps->x)) return status;
   if (auto status = make_tensor_map(codes, &maps->codes)) return status;
   // Even unused, this one is prefetched.
@@ -220,9 +217,8 @@ cudaError_t launch_wgmma(const MatmulProblem& problem, const WgmmaTiling& tiling
 
   const auto kernel =
       problem.x_type == DType::kF16 ? kernel_for<__half>(tiling) : kernel_for<__nv_bfloat16>(tiling);
-  const int cluster_blocks = tiling.split * tiling.multicast;
-  const Grid grid = {dim3(cluster_blocks, tiling.clusters), cluster_blocks,
-                     dim3(128 * (tiling.warpgroups + 1)), tiling.shared_bytes(stages, groups)};
+  const Grid grid = {dim3(tiling.split, tiling.clusters), tiling.split, dim3(128 * (tiling.consumers() + 1)),
+                     tiling.shared_bytes(stages, groups)};
   return launch_clusters(kernel, grid, stream, p, maps);
 }
 

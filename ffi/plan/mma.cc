@@ -8,7 +8,9 @@ constexpr int kTileRows = MmaTiling::kTileRows;
 constexpr int kReservedBytes = 1024;  // Of shared memory, which CUDA keeps for each block.
 
 // Microseconds. A step is one warp's work on one chunk of one tile.
-constexpr double kLaunch = 2.14;
+constexpr double kLaunch = 2.12;
+constexpr double kBlockWarp =
+    0.005;  // A pass ends with its slowest warp, and a larger block has a slower one.
 constexpr double kGroupTable = 2.5;
 constexpr double kUnpackStep = 0.207;     // Of a quarter of an SM.
 constexpr double kMultiplyStep = 0.036;   // Likewise, for each term of 8 tokens.
@@ -34,11 +36,11 @@ double microseconds(const Workload& work, const MmaTiling& t, const Target& targ
   const double changes_of_group = work.groups ? std::min(tiles - 1, tiles / row_tiles(work)) : 0;
   const double passes = std::ceil(tiles / t.pass_tiles) + changes_of_group;
 
-  // The first block of a cluster has the most chunks. A warp with none works as if it had one.
+  // The first block of a cluster has the most chunks.
   const int64_t chunks = ceil_div<int64_t>(work.k, kChunkK),
                 sweeps = ceil_div<int64_t>(chunks, t.split * t.k_warps);
   const int64_t last_sweep = std::min<int64_t>(t.k_warps, chunks - (sweeps - 1) * t.split * t.k_warps);
-  const double own_chunks = std::max<int64_t>(t.k_warps, (sweeps - 1) * t.k_warps + last_sweep);
+  const double own_chunks = (sweeps - 1) * t.k_warps + last_sweep;
 
   const double sm_tiles = work.groups ? blocks * tiles : std::ceil(blocks * share);
   const double issue =
@@ -53,9 +55,10 @@ double microseconds(const Workload& work, const MmaTiling& t, const Target& targ
 
   const double tokens = std::min<double>(t.tokens, work.m / token_count) * terms;
   const double x_chunks = blocks * passes * own_chunks * std::min<double>(tile_warps, tiles);
-  return kLaunch + (work.groups ? kGroupTable : 0) + main_loop * (1 + kSlowdownWithoutCache * starved) +
-         x_chunks * tokens * kChunkOfToken + blocks * tiles * t.tokens * kFinishToken +
-         (passes - 1) * kBetweenPasses / blocks + (t.split - 1) * kPairExchange;
+  return kLaunch + t.warps * kBlockWarp + (work.groups ? kGroupTable : 0) +
+         main_loop * (1 + kSlowdownWithoutCache * starved) + x_chunks * tokens * kChunkOfToken +
+         blocks * tiles * t.tokens * kFinishToken + (passes - 1) * kBetweenPasses / blocks +
+         (t.split - 1) * kPairExchange;
 }
 
 // Fills the GPU with `blocks` an SM, in passes that are as long as shared memory allows, and even.

@@ -5,22 +5,22 @@ namespace nvfp4 {
 namespace {
 
 // Microseconds. Those for a token are for each token of the tile, in each warpgroup.
-constexpr double kLaunch = 2.7;
-constexpr double kGroupTable = 2.25, kFindGroup = 0.64;
-constexpr double kMulticastSetup = 0.29;
+constexpr double kLaunch = 2.11;
+constexpr double kFirstChunk = 0.23;  // For each warpgroup's rows, if every SM is fetching its own.
+constexpr double kGroupTable = 1.29, kFindGroup = 0.514;
 
 // For a chunk. Unpacking and the MMAs share the registers' ports, so their times partly add up.
-constexpr double kChunkLatency = 0.25;
-constexpr double kUnpack = 0.228, kUnpackReordered = 0.186, kUnpackDelayOfToken = 0.00304;
-constexpr double kReorderToken = 0.00135;  // Once for all warpgroups.
-constexpr double kMultiplyToken = 0.00393;
-constexpr double kCopyScales = 0.05;  // Where TMA cannot.
+constexpr double kChunkLatency = 0.197, kChunkLatencyInTurns = 0.143;
+constexpr double kUnpack = 0.184, kUnpackReordered = 0.18, kUnpackDelayOfToken = 0.00326;
+constexpr double kReorderToken = 0.00062;  // Once for all warpgroups.
+constexpr double kMultiplyToken = 0.00379;
+constexpr double kCopyScales = 0.036;  // Where TMA cannot.
 
 // For a tile.
-constexpr double kWriteToken = 0.00333;
-constexpr double kExchange = 0.44, kExchangeWithBlock = 0.086, kSendToken = 0.00583;
+constexpr double kWriteToken = 0.00613, kMergeTurns = 0.467;
+constexpr double kExchange = 0.301, kExchangeWithBlock = 0.0724, kSendToken = 0.00587;
 
-constexpr double kReadRate = 24.3e3, kCacheRate = 69.4e3;  // Bytes from memory and from L2, for each SM.
+constexpr double kReadRate = 27.2e3, kCacheRate = 73e3;  // Bytes from memory and from L2, for each SM.
 
 // How many clusters run at once. A cluster stays within a GPC, of about 16 SMs, and on an H200 an eleventh of
 // the SMs take no cluster of more than two.
@@ -31,27 +31,27 @@ int resident_clusters(int blocks, const Target& target) {
 }
 
 double tile_count(const Workload& work, const WgmmaTiling& t) {
-  const int64_t row_tiles = ceil_div<int64_t>(work.n, t.rows() * t.multicast);
+  const int64_t row_tiles = ceil_div<int64_t>(work.n, t.rows());
   return std::ceil(token_tiles(work, t.tokens / terms_of(work.x_type)) * row_tiles);
 }
 
 double microseconds(const Workload& work, const WgmmaTiling& t, const Target& target) {
   const double tiles = tile_count(work, t), area = t.tokens * t.warpgroups;
-  const double clusters = std::min<double>(tiles, resident_clusters(t.split * t.multicast, target));
-  const double waves = std::ceil(tiles / clusters), busy = clusters * t.split * t.multicast / target.sm_count;
+  const double clusters = std::min<double>(tiles, resident_clusters(t.split, target));
+  const double waves = std::ceil(tiles / clusters), busy = clusters * t.split / target.sm_count;
 
   const double unpack =
-      kChunkLatency + area * kUnpackDelayOfToken +
+      (t.turns() > 1 ? kChunkLatencyInTurns : kChunkLatency) + area * kUnpackDelayOfToken +
       (t.reorders_x() ? t.warpgroups * kUnpackReordered + t.tokens * kReorderToken : t.warpgroups * kUnpack);
-  const double fetch = busy * (t.tokens * kChunkK * 2 / t.multicast + t.chunk_bytes()) / kCacheRate;
+  const double fetch = busy * (t.tokens * kChunkK * 2 + t.chunk_bytes()) / kCacheRate;
   const double chunk = overlapped(8, {unpack, area * kMultiplyToken, fetch}) +
                        (work.k % kChunkK ? t.warpgroups * kCopyScales : 0);
   const double chunks = waves * ceil_div<int64_t>(ceil_div<int64_t>(work.k, kChunkK), t.split);
 
-  double finish = area * kWriteToken + (work.groups ? kFindGroup : 0);
+  double finish = area * kWriteToken + (work.groups ? kFindGroup : 0) + (t.turns() > 1 ? kMergeTurns : 0);
   if (t.split > 1)
     finish += kExchange + t.split * kExchangeWithBlock + area * kSendToken * (t.split - 1) / t.split;
-  return kLaunch + (work.groups ? kGroupTable : 0) + (t.multicast - 1) * kMulticastSetup +
+  return kLaunch + busy * t.warpgroups * kFirstChunk + (work.groups ? kGroupTable : 0) +
          overlapped(8, {chunks * chunk, read_microseconds(work, target, kReadRate)}) + waves * finish;
 }
 
@@ -71,13 +71,11 @@ std::string obstacle(const Workload& work, const WgmmaTiling& t, const Target& t
   if (!std::count(std::begin(kCompiled), std::end(kCompiled), std::pair(t.tokens, t.warpgroups))) {
     return "no kernel has that tile";
   }
-  if (t.multicast != 1 && (t.multicast != 2 || t.split != 1))
-    return "x is shared by two blocks at most, unsplit";
-  if (t.multicast > 1 && work.k % kChunkK) return "blocks share x only where K is whole chunks";
   if (t.clusters < 1 || t.clusters > 65535) return "the grid must have from 1 to 65,535 clusters";
-  if (t.split == 1) return "";
-  if (t.split < 1 || t.split > WgmmaTiling::kMaxSplit || t.split > ceil_div<int64_t>(work.k, kChunkK)) {
-    return "K is split over eight blocks at most, with a chunk each";
+  if (t.split == 1) return t.turns() > 1 ? "a tile of 64 rows needs split K" : "";
+  if (t.split < 1 || t.split > WgmmaTiling::kMaxSplit ||
+      t.split * t.turns() > ceil_div<int64_t>(work.k, kChunkK)) {
+    return "K is split over eight blocks at most, with a chunk for each turn";
   }
   if (work.groups || t.clusters != tile_count(work, t))
     return "split K takes a cluster for each tile of a dense product";
@@ -88,15 +86,14 @@ std::vector<Candidate<WgmmaTiling>> wgmma_candidates(const Workload& work, const
   std::vector<Candidate<WgmmaTiling>> candidates;
   if (!wgmma_obstacle(work).empty()) return candidates;
   auto consider = [&](WgmmaTiling t) {
-    const int resident = resident_clusters(t.split * t.multicast, target);
+    const int resident = resident_clusters(t.split, target);
     const double tiles = tile_count(work, t);
     if (t.split > 1 && tiles > resident * (t.split == 2 ? 3 : 1)) return;  // Later waves start from cold.
     t.clusters = work.groups ? resident : t.split > 1 ? tiles : std::min<double>(tiles, resident);
     if (obstacle(work, t, target).empty()) candidates.push_back({t, microseconds(work, t, target)});
   };
   for (auto [tokens, warpgroups] : kCompiled) {
-    for (int split = 1; split <= WgmmaTiling::kMaxSplit; ++split) consider({tokens, warpgroups, split, 1, 0});
-    if (tokens >= 64 && !work.groups) consider({tokens, warpgroups, 1, 2, 0});
+    for (int split = 1; split <= WgmmaTiling::kMaxSplit; ++split) consider({tokens, warpgroups, split, 0});
   }
   return fastest_first(std::move(candidates));
 }

@@ -47,7 +47,7 @@ def test_the_forced_tilings_cover_every_tile_and_split():
     def chosen(kernel):
         return {tilings(kernel, product, GPUS[90])[0][0] for product in products()}
 
-    for kernel, fields in ("mma", (0, 1, 2, 4)), ("wgmma", (0, 1, 2, 3)):
+    for kernel, fields in ("mma", (0, 1, 2, 4)), ("wgmma", (0, 1, 2)):
         covered, used = ({tuple(t[i] for i in fields) for t in found(kernel)} for found in (forced, chosen))
         assert used <= covered
 

@@ -27,7 +27,7 @@ def with_few_clusters(kernel, tilings):
     """Tilings that give each cluster many tiles, as large problems do: several passes, or a full ring."""
     if kernel == "mma":
         return sorted({(*t[:3], min(t[3], 3), 1, 2) for t in tilings})
-    return sorted({(*t[:2], 1, t[3], 2) for t in tilings})
+    return sorted({(*t[:2], 1, 2) for t in tilings if t[1] > 1})
 
 
 def run_all(call, kernel, tilings, x, w, last, dtype):
@@ -48,10 +48,10 @@ def assert_all_close(tilings, results, expected, dtype):
 
 
 # Tails in M, N and K. K = 2304 has nine chunks, so every split is uneven.
-# At 2112, TMA cannot fetch the scales.
+# At 2112 and 6464, TMA cannot fetch the scales. The latter has chunks enough for every split with turns.
 SHAPES = {
     "mma": [(1, 8480, 1000), (2, 4128, 211), (3, 2304, 211), (7, 96, 4500), (13, 4128, 333), (50, 1056, 520)],
-    "wgmma": [(13, 2304, 200), (150, 2112, 333), (270, 2304, 136), (700, 64, 520)],
+    "wgmma": [(13, 2304, 200), (37, 6464, 72), (150, 2112, 333), (270, 2304, 136), (700, 64, 520)],
 }
 
 
@@ -101,9 +101,11 @@ def test_every_tiling_repeats_bit_for_bit(kernel):
         ("mma", (8, 8, 8, 1, 1, 99), "every cluster"),
         ("mma", (8, 8, 8, 1, 2, 1), "one pass"),
         ("mma", (32, 8, 8, 16, 1, 1), "shared memory"),
-        ("wgmma", (24, 2, 1, 1, 1), "no kernel"),
-        ("wgmma", (16, 2, 3, 1, 1), "a chunk each"),
-        ("wgmma", (16, 2, 2, 1, 5), "a cluster for each tile"),
+        ("wgmma", (24, 2, 1, 1), "no kernel"),
+        ("wgmma", (16, 2, 3, 1), "a chunk for each turn"),
+        ("wgmma", (16, 1, 2, 1), "a chunk for each turn"),
+        ("wgmma", (16, 1, 1, 1), "needs split K"),
+        ("wgmma", (16, 2, 2, 5), "a cluster for each tile"),
     ],
 )
 def test_a_handler_refuses_a_tiling_that_cannot_run(kernel, tiling, cause):
