@@ -43,13 +43,15 @@ def _pool(kind: str) -> np.ndarray:
         return random.integers(0, 256, _POOL_SIZE, np.uint8)
     if kind == "block_scales":
         return random.integers(0x68, 0x7F, _POOL_SIZE, np.uint8)
+    if kind == "scale_bits":
+        return np.full(_POOL_SIZE, ROW_SCALE).view(np.uint32)
     if kind == "dense":
         return (0.02 * random.standard_normal(_POOL_SIZE, np.float32)).astype(jnp.bfloat16)
     return random.standard_normal(_POOL_SIZE, np.float32).astype(jnp.dtype(kind))
 
 
 def on_host(kind: str, shape: tuple[int, ...]) -> np.ndarray:
-    """`kind` is "codes", "block_scales", "dense" (bf16 weights), or a dtype's name (activations)."""
+    """`kind` is a packed weight's leaf, "dense" (bf16 weights), or a dtype's name (activations)."""
     return np.resize(_pool(kind)[: math.prod(shape)], shape)
 
 
@@ -68,10 +70,10 @@ def packed(n: int, k: int, copies: int = 1, stack: tuple[int, ...] = ()) -> list
     """Weights `[*stack, K, N]`."""
     codes = on_device("codes", (*stack, n, k // 2), copies)
     block_scales = on_device("block_scales", (*stack, n, k // 16), copies)
-    scale_bits = jax.device_put(np.full((*stack, n), ROW_SCALE).view(np.uint32))
+    scale_bits = on_device("scale_bits", (*stack, n), copies)
     return [
-        nvfp4.NVFP4Array(*leaves, scale_bits, axis=-2, dtype=jnp.dtype(jnp.bfloat16))
-        for leaves in zip(codes, block_scales, strict=True)
+        nvfp4.NVFP4Array(*leaves, axis=-2, dtype=jnp.dtype(jnp.bfloat16))
+        for leaves in zip(codes, block_scales, scale_bits, strict=True)
     ]
 
 

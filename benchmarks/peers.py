@@ -14,6 +14,7 @@ import jax_nvfp4 as nvfp4
 from benchmarks import data, timing
 
 _CHECKED_COLUMNS = 64
+_FEW_ROWS = 32  # For each matrix.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,16 @@ class Product:
     @property
     def packed_bytes(self) -> int:
         return data.packed_bytes(self.rows_read, self.k)
+
+    @property
+    def rotation(self) -> tuple[int, int]:
+        """`timing.rotation` for the packed weight, and for every peer that reads as many bytes.
+
+        A kernel that streams the codes through L2 leaves the scales there, and they are a ninth of the bytes.
+        So where reading sets the time, there are enough copies for the scales alone to outgrow L2.
+        """
+        few_rows = self.m <= _FEW_ROWS * self.rows_read // self.n
+        return timing.rotation(self.packed_bytes // 4 if few_rows else self.packed_bytes)
 
     def error(self, first_row: np.ndarray) -> float:
         matrix = int(np.flatnonzero(self.group_sizes or 1)[0])
@@ -67,7 +78,7 @@ def _jax_case(
     p: Product, label: dict[str, Any], op: Callable, dense: tuple[int, int] | None = None, options: Any = None
 ) -> timing.Case:
     """`op(x, w)` or `op(x, w, group_sizes)`, on NVFP4 weights, or on bf16 matrices of the shape `dense`."""
-    copies, calls = timing.rotation(2 * p.rows_read * p.k if dense else p.packed_bytes)
+    copies, calls = timing.rotation(2 * p.rows_read * p.k) if dense else p.rotation
 
     def prepare() -> timing.Run:
         (x,) = data.on_device(p.dtype, (p.m, p.k))
@@ -102,7 +113,7 @@ def _plain(p: Product, label: dict[str, Any]) -> Iterator[timing.Case]:
 def _floor(p: Product, label: dict[str, Any]) -> Iterator[timing.Case]:
     if jax.default_backend() != "gpu":
         return
-    copies, calls = timing.rotation(p.packed_bytes)
+    copies, calls = p.rotation
     read = jax.ffi.ffi_call("nvfp4_read_floor", jax.ShapeDtypeStruct((1,), jnp.uint32))
 
     def prepare() -> timing.Run:
@@ -116,7 +127,7 @@ def _humming(p: Product, label: dict[str, Any]) -> Iterator[timing.Case]:
     """In its default form and with programmatic dependent launch. Tables show the faster."""
     if jax.default_backend() != "gpu" or not importlib.util.find_spec("humming"):
         return
-    copies, calls = timing.rotation(p.packed_bytes)
+    copies, calls = p.rotation
     for pdl in (False, True):
 
         def prepare(pdl: bool = pdl) -> timing.Run:
