@@ -56,13 +56,9 @@ def _rebuild_for(capability: int) -> str:
 def _code_for(capability: int) -> int | None:
     """The architecture of the machine code, or else of the PTX, that the driver would pick for this GPU."""
     fitting = [a for a in architectures() if a // 10 == capability // 10 and a <= capability]
-    return (
-        max(fitting)
-        if fitting
-        else native.PTX_ARCHITECTURE
-        if capability >= native.PTX_ARCHITECTURE
-        else None
-    )
+    if fitting:
+        return max(fitting)
+    return native.PTX_ARCHITECTURE if capability >= native.PTX_ARCHITECTURE else None
 
 
 def _obstacle(capability: int) -> str | None:

@@ -62,6 +62,7 @@ def largest_magnitude(
     return _float(lax.pmax(largest, mesh_axes) if mesh_axes else largest)
 
 
+@jax.jit(static_argnames="method")
 def second_level_scale(largest: jax.Array, method: str) -> jax.Array:
     """The scale for values of at most this magnitude: 1 for all zeros, and NaN if one was not finite."""
     scale = jnp.maximum(divide(largest, 6 * _TOP_BLOCK_SCALE[method]), _FLOAT32.tiny)
@@ -127,7 +128,8 @@ def _from_blocks(a: jax.Array, k: int) -> jax.Array:
     return a.reshape(*a.shape[:-2], a.shape[-2] * a.shape[-1])[..., :k]
 
 
-def _nearest_magnitude(y: jax.Array) -> jax.Array:
+def nearest_magnitude(y: jax.Array) -> jax.Array:
+    """The E2M1 value nearest to `y >= 0`."""
     return jnp.where(y < 2, jnp.round(2 * y) / 2, jnp.where(y < 4, jnp.round(y), jnp.where(y > 5, 6, 4)))
 
 
@@ -143,9 +145,9 @@ def _search_scales(blocks: jax.Array, g: jax.Array, start: jax.Array, limit: flo
         reciprocal = divide(jnp.ones_like(s), s)
         # Cut to 12 significant bits, a difference has an exact square. No product then rounds, so the sum
         # is the same with and without fused multiply-adds, and every backend picks the same byte.
-        differences = (m - _nearest_magnitude(m * reciprocal) * s for m in magnitudes)
+        differences = (m - nearest_magnitude(m * reciprocal) * s for m in magnitudes)
         error = sum(jnp.square(_float(_bits(difference) & -4096)) for difference in differences)
-        better = (error < best[1]) & (_nearest_magnitude(largest * reciprocal) * s * g <= limit)
+        better = (error < best[1]) & (nearest_magnitude(largest * reciprocal) * s * g <= limit)
         return (jnp.where(better, byte, best[0]), jnp.where(better, error, best[1])), None
 
     first = start, jnp.full_like(largest, jnp.inf)

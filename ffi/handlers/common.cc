@@ -111,17 +111,25 @@ ffi::Error check_weight(const Buffer& codes, const Buffer& block_scales, const B
   return check_exactly("scale_bits", scale_bits, ffi::U32, rows);
 }
 
+ffi::Error parse_optional(const char* name, ffi::RemainingArgs arguments, std::optional<Buffer>* buffer) {
+  if (arguments.empty()) return ffi::Error::Success();
+  const auto first = arguments.get<Buffer>(0);
+  if (arguments.size() > 1 || first.has_error()) {
+    return ffi::Error::InvalidArgument(std::string("jax_nvfp4: a call takes at most one ") + name);
+  }
+  *buffer = *first;
+  return ffi::Error::Success();
+}
+
 ffi::Error parse_matmul(const Buffer& x, const Buffer& codes, const Buffer& block_scales,
                         const Buffer& scale_bits, ffi::RemainingArgs bias, const Buffer& y,
                         MatmulProblem* problem, Float32 float32) {
   NVFP4_RETURN_IF_ERROR(check_rank("codes", codes, 2));
   const int64_t n = codes.dimensions()[0];
   NVFP4_RETURN_IF_ERROR(parse_product(x, codes, block_scales, scale_bits, {n}, y, problem, float32));
-  if (bias.empty()) return ffi::Error::Success();
-  const auto buffer = bias.get<Buffer>(0);
-  if (bias.size() > 1 || buffer.has_error()) {
-    return ffi::Error::InvalidArgument("jax_nvfp4: only a bias may follow the weight's three buffers");
-  }
+  std::optional<Buffer> buffer;
+  NVFP4_RETURN_IF_ERROR(parse_optional("bias", bias, &buffer));
+  if (!buffer) return ffi::Error::Success();
   problem->bias = buffer->untyped_data();
   return check_float_buffer("bias", *buffer, {n}, &problem->bias_type);
 }
@@ -143,9 +151,9 @@ ffi::Error cuda_status(const char* kernel, cudaError_t status) {
   return ffi::Error::Internal(std::string("jax_nvfp4: ") + kernel + " failed: " + cudaGetErrorString(status));
 }
 
-ffi::Error device_attributes(int32_t ordinal, DeviceAttributes* attributes) {
+ffi::Error device_attributes(int32_t ordinal, Target* attributes) {
   static std::mutex mutex;
-  static std::map<int32_t, DeviceAttributes> known;
+  static std::map<int32_t, Target> known;
   const std::lock_guard lock(mutex);
   if (!known.count(ordinal)) {
     const auto ask = [&](cudaDeviceAttr attribute, int* value) {

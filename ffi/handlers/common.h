@@ -9,9 +9,11 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <optional>
 #include <string>
 
 #include "kernels/problem.h"
+#include "plan/plan.h"
 #include "registry.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -53,10 +55,12 @@ ffi::Error check_buffer(const char* name, const Buffer& buffer, ffi::DataType ty
 // The same for a buffer that may be bfloat16, float16 or float32, and says which.
 ffi::Error check_float_buffer(const char* name, const Buffer& buffer, Shape shape, DType* type);
 
-// The three leaves of packed matrices with K = `k`. `rows` is the shape of the row scales: {n} or {groups,
-// n}.
+// The three leaves of packed matrices with K = `k`, whose row scales are `rows`: {n} or {groups, n}.
 ffi::Error check_weight(const Buffer& codes, const Buffer& block_scales, const Buffer& scale_bits, Shape rows,
                         int64_t k);
+
+// The one buffer that may end a call's arguments.
+ffi::Error parse_optional(const char* name, ffi::RemainingArgs arguments, std::optional<Buffer>* buffer);
 
 // How a kernel takes float32 x: as it is, or as bfloat16 [m, 2, k].
 enum class Float32 { kWhole, kAsTerms };
@@ -74,13 +78,7 @@ ffi::Error parse_ragged_dot(const Buffer& x, const Buffer& codes, const Buffer& 
 // Success, or an error that names the kernel and what CUDA said.
 ffi::Error cuda_status(const char* kernel, cudaError_t status);
 
-struct DeviceAttributes {
-  int capability;  // 90 for SM90
-  int sm_count;
-  int shared_memory;  // The most that one block can opt in to, in bytes.
-};
-
 // For the ordinal that ffi::DeviceOrdinal gives. CUDA is asked once per device.
-ffi::Error device_attributes(int32_t ordinal, DeviceAttributes* attributes);
+ffi::Error device_attributes(int32_t ordinal, Target* attributes);
 
 }  // namespace nvfp4

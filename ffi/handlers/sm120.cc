@@ -36,15 +36,6 @@ ffi::Error parse_operand(const Buffer& codes, const Buffer& swizzled, const Buff
   return check_buffer("scale_bits", scale_bits, ffi::U32, {rows});
 }
 
-// The one buffer that may end a call's arguments.
-ffi::Error parse_optional(const char* name, ffi::RemainingArgs arguments, std::optional<Buffer>* buffer) {
-  if (arguments.empty()) return ffi::Error::Success();
-  const auto first = arguments.get<Buffer>(0);
-  if (arguments.size() > 1 || first.has_error()) return refuse(std::string("takes at most one ") + name);
-  *buffer = *first;
-  return ffi::Error::Success();
-}
-
 ffi::Error run_swizzle(cudaStream_t stream, Buffer scales, Result swizzled) {
   NVFP4_RETURN_IF_ERROR(check_rank("block_scales", scales, 2));
   const int64_t rows = scales.dimensions()[0], blocks = scales.dimensions()[1];
@@ -101,7 +92,7 @@ ffi::Error run_gemm(cudaStream_t stream, int32_t ordinal, Buffer x_codes, Buffer
   p.k = k;
   p.y = y->untyped_data();
 
-  DeviceAttributes device;
+  Target device;
   NVFP4_RETURN_IF_ERROR(device_attributes(ordinal, &device));
   const int result_bytes = size_of(p.y_type);
   if (tile_m == 0) tile_m = choose_tile_m(p.m, p.n, result_bytes, device.sm_count);

@@ -25,14 +25,13 @@ ffi::Error launch_checked(const char* kernel, Launch<Tiling> launch, const Matmu
   Tiling tiling;
   std::memcpy(&tiling, fields.begin(), sizeof(tiling));
 
-  DeviceAttributes device;
+  Target device;
   NVFP4_RETURN_IF_ERROR(device_attributes(ordinal, &device));
   // A GPU that runs PTX made for an older one has only that one's features.
-  const int capability =
-      NVFP4_PTX_ARCH < 90 ? std::min(device.capability, NVFP4_PTX_ARCH) : device.capability;
+  if (NVFP4_PTX_ARCH < 90) device.capability = std::min(device.capability, NVFP4_PTX_ARCH);
   const Workload work = {problem.m, problem.n, problem.k, problem.group_sizes ? problem.groups : 0,
                          problem.x_type};
-  const std::string cause = obstacle(work, tiling, {capability, device.sm_count, device.shared_memory});
+  const std::string cause = obstacle(work, tiling, device);
   return cause.empty() ? cuda_status(kernel, launch(problem, tiling, stream)) : refuse(cause);
 }
 

@@ -7,8 +7,7 @@
 // number of threads depends on K alone, so an output's bits depend neither on the row tile nor on M or N.
 //
 // Decoding a weight takes four instructions and is shared by the tile's rows of x. Converting a value of x
-// takes one and is shared by the kColumns rows of w: more of them would leave narrow matrices too few thread
-// blocks.
+// takes one and is shared by the kColumns rows of w: more would leave narrow matrices too few thread blocks.
 #include <algorithm>
 
 #include "kernels/elements.cuh"

@@ -49,8 +49,7 @@ struct Parameters {
   uint32_t warps, k_warps;
   uint32_t row_tiles, row_stride, column_stride;  // Strides are from one of a warp's own to the next.
   uint32_t pairs_log2, pair_bytes, tile_bytes;
-  uint32_t partials, inbox, affines, barrier,
-      group_table;  // Offsets in shared memory, after the buffers of x.
+  uint32_t partials, inbox, affines, barrier, group_table;  // In shared memory, after the buffers of x.
 
   Parameters(const MatmulProblem& p, const MmaTiling& t)
       : dense_share(ceil_div<int64_t>(p.n, kTileRows), t.clusters),

@@ -41,8 +41,7 @@ struct MmaTiling {
   static constexpr int kCellBytes = 128;  // A tile's sums for two tokens.
   static constexpr int kBarrierBytes = 16;
 
-  // A warp's chunk of x takes 32 registers for each term of 8 tokens. Past 32, an SM has room for 8 such
-  // warps.
+  // A warp's chunk of x takes 32 registers for each term of 8 tokens. Past one, an SM has room for 8 warps.
   static constexpr int max_tokens(DType x_type) { return 32 / terms_of(x_type); }
   static constexpr int resident_warps(int tokens, DType x_type) {
     return tokens <= 8 && x_type != DType::kF32 ? 16 : 8;
@@ -75,8 +74,7 @@ struct WgmmaTiling {
 
   constexpr int rows() const { return 64 * warpgroups; }
 
-  // A single warpgroup would leave the SM half idle. So several take turns at its chunks, and K must be
-  // split.
+  // One warpgroup would leave the SM half idle, so several take turns at its chunks. This needs split K.
   constexpr int turns() const { return warpgroups > 1 ? 1 : tokens <= 48 ? 3 : 2; }
   constexpr int consumers() const { return warpgroups * turns(); }
 
@@ -107,8 +105,7 @@ struct WgmmaTiling {
     return count - count % turns();  // A warpgroup must see every phase of the barriers that it waits on.
   }
 
-  // With split K the rings take the blocks' sums in the end: 16 rows from each block, for each warp that it
-  // owns.
+  // With split K the rings take the sums in the end: 16 rows from each block, for each warp that this owns.
   constexpr int inbox_bytes() const { return ceil_div(4 * warpgroups, split) * split * 16 * tokens * 4; }
 };
 

@@ -54,8 +54,7 @@ class TokenTiles {
  private:
   static __device__ uint32_t threads() { return blockDim.x * blockDim.y * blockDim.z; }
 
-  // Fills the table. A warp takes 32 groups at a time, and sums the earlier ones too, so as not to wait for
-  // others.
+  // Fills the table. A warp takes 32 groups at a time, and sums the earlier ones itself to avoid waiting.
   __device__ void accumulate(const int32_t* sizes) {
     const uint32_t lane = threadIdx.x % 32, most_tiles = m_ / tile_ + groups_;
     auto add = [&](uint2 a, uint2 b) { return uint2{min(a.x + b.x, m_), min(a.y + b.y, most_tiles)}; };

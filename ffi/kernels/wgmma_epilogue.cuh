@@ -143,8 +143,7 @@ __device__ __forceinline__ void exchange_and_write(const Parameters& p, Tile til
     }
   }
   if (elected()) barrier_expect(barrier, team.place == rank() ? (split - 1) * fragments * kFragmentBytes : 0);
-  named_barrier_wait(kOwnSumsStored,
-                     32 * S::kRowWarps);  // For this block's own sums, while the others' travel.
+  named_barrier_wait(kOwnSumsStored, 32 * S::kRowWarps);  // Meanwhile the other blocks' sums travel.
   barrier_wait<Scope::kCluster>(barrier, 0);
   if (team.source(p) >= S::kRowWarps) return;
 

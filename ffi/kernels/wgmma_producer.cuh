@@ -1,5 +1,4 @@
-// The wgmma kernel's first warpgroup: one warp fills the rings, and for narrow tiles the other three reorder
-// x.
+// The wgmma kernel's last warpgroup: one warp fills the rings, and for narrow tiles three more reorder x.
 #pragma once
 
 #include "kernels/cluster_sm90.cuh"
@@ -54,8 +53,7 @@ __device__ __forceinline__ void request_stage(const Parameters& p, const TensorM
            (chunk * S::kParts + part) * S::kStageLines, full);
 }
 
-// The warp that set up the first stage's barriers calls this: the producer takes half a microsecond to get as
-// far.
+// The warp that set up the first stage's barriers calls this, half a microsecond before the producer could.
 template <class S>
 __device__ __forceinline__ void request_first_stage(const Parameters& p, const TensorMaps& maps,
                                                     const Schedule<S>& schedule, uint32_t ring) {

@@ -54,8 +54,7 @@ struct Shape {
   static constexpr int kConsumerRegisters =
       (kLaunchRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
 
-  // MMAs to a commit. Two batches of A operands are alive at a time, so it is fewer where registers are
-  // short.
+  // MMAs to a commit. Two batches of A operands are alive at a time, so fewer where registers are short.
   static constexpr int kBatch = kReordersX || kConsumerRegisters - kSums >= 80 ? 4 : 2;
 
   // Whether a batch's codes are read during the batch before. That hides shared memory's latency, but waits

@@ -9,8 +9,7 @@ constexpr int kReservedBytes = 1024;  // Of shared memory, which CUDA keeps for 
 
 // Microseconds. A step is one warp's work on one chunk of one tile.
 constexpr double kLaunch = 2.12;
-constexpr double kBlockWarp =
-    0.005;  // A pass ends with its slowest warp, and a larger block has a slower one.
+constexpr double kBlockWarp = 0.005;  // A block waits for its slowest warp.
 constexpr double kGroupTable = 2.5;
 constexpr double kUnpackStep = 0.207;     // Of a quarter of an SM.
 constexpr double kMultiplyStep = 0.036;   // Likewise, for each term of 8 tokens.
@@ -21,8 +20,7 @@ constexpr double kBetweenPasses = 0.64;   // Other blocks on the SM fill it.
 constexpr double kPairExchange = 0.22;
 constexpr double kReadRate = 33.5e3;  // Bytes, for each SM.
 
-// Requests for weights wait in L1, which is what shared memory leaves. With 16 warps they need this much of
-// it.
+// Requests for weights wait in L1, which is what shared memory leaves. 16 warps need this much of it.
 constexpr double kCacheWanted = 64 << 10, kSlowdownWithoutCache = 0.32;
 
 int64_t row_tiles(const Workload& work) { return ceil_div<int64_t>(work.n, kTileRows); }
@@ -43,8 +41,11 @@ double microseconds(const Workload& work, const MmaTiling& t, const Target& targ
   const double own_chunks = (sweeps - 1) * t.k_warps + last_sweep;
 
   const double sm_tiles = work.groups ? blocks * tiles : std::ceil(blocks * share);
+  // In a block of several warps to a quarter of the SM, each quarter gets the same chunks of every tile.
+  const int quarters = t.warps > 4 ? std::min(t.k_warps, 4) : 1;
+  const double issued_chunks = std::ceil(own_chunks / quarters) * quarters;
   const double issue =
-      sm_tiles * own_chunks / 4 * (kUnpackStep + kMultiplyStep * ceil_div(t.tokens, 8) * terms);
+      sm_tiles * issued_chunks / 4 * (kUnpackStep + kMultiplyStep * ceil_div(t.tokens, 8) * terms);
   const double latency = sweeps * passes * std::ceil(tiles / passes / tile_warps - 0.01) * kStepLatency;
   const double resident =
       std::min<double>(blocks, MmaTiling::resident_warps(t.tokens, work.x_type) / t.warps);

@@ -41,8 +41,8 @@ double read_microseconds(const Workload& work, const Target& target, double rate
 }
 
 double dequantize_microseconds(const Workload& work, const Target& target) {
-  constexpr double kLaunches = 6, kBytes = 30e3,
-                   kMultiplyAdds = 2.85e6;  // Rates are for an SM and a microsecond.
+  constexpr double kLaunches = 6;
+  constexpr double kBytes = 30e3, kMultiplyAdds = 2.85e6;  // Rates are for an SM and a microsecond.
   const double weights = double(work.n) * work.k / target.sm_count, bytes = weights * size_of(work.x_type);
   const double expand = read_microseconds(work, target, kBytes) + bytes / kBytes;
   return kLaunches + expand +

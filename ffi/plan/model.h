@@ -14,8 +14,7 @@ namespace nvfp4 {
 // Why a kernel that steps through K by `step_k` cannot take these shapes, or "".
 std::string shape_obstacle(const Workload& work, int step_k);
 
-// How many tiles of `tokens` rows x has. Group sizes are unknown here, so they are taken to be uniformly
-// random.
+// How many tiles of `tokens` rows x has. Group sizes are unknown here, and taken to be uniformly random.
 double token_tiles(const Workload& work, int tokens);
 
 // The time to read the weights, at this many bytes a microsecond for each SM. Empty groups are not read.

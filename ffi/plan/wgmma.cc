@@ -7,7 +7,7 @@ namespace {
 // Microseconds. Those for a token are for each token of the tile, in each warpgroup.
 constexpr double kLaunch = 2.11;
 constexpr double kFirstChunk = 0.23;  // For each warpgroup's rows, if every SM is fetching its own.
-constexpr double kGroupTable = 1.29, kFindGroup = 0.514;
+constexpr double kGroupTable = 1.8, kFindGroup = 0.514;
 
 // For a chunk. Unpacking and the MMAs share the registers' ports, so their times partly add up.
 constexpr double kChunkLatency = 0.197, kChunkLatencyInTurns = 0.143;

@@ -69,7 +69,7 @@ class Layer:
             rows, largest = int(statistics.rows), np.float32(statistics.largest)
             if not jnp.isfinite(largest + jnp.trace(statistics.hessian)):
                 raise ValueError(f"Calibration gave {self.path} NaN or infinite inputs. Nothing was swapped.")
-        scale = _scale(self.largest.flat[index], self.method)
+        scale = _reference.second_level_scale(self.largest.flat[index], self.method)
         fitted = statistics is not None and rows >= self.layout.k and jnp.trace(statistics.hessian) > 0
         weight = (
             gptq(matrix, statistics, scale)
@@ -148,10 +148,8 @@ class Calibrator:
             return
         self._seen[layer, first] += len(calls)
         held = sum(2 * statistics.hessian.nbytes for statistics in self._held.values())
-        full = (
-            layer,
-            first,
-        ) not in self._held and held + 8 * layer.per_call * layer.layout.k**2 > self._memory
+        needed = 8 * layer.per_call * layer.layout.k**2
+        full = (layer, first) not in self._held and held + needed > self._memory
         for index in range(first, first + layer.per_call):
             statistics = self._held.pop((layer, index), None) or Statistics.empty(layer.layout.k)
             for z, x in _inputs(calls, index - first):
@@ -234,5 +232,4 @@ def _rows(x: jax.Array, start: int, end: int, padded: int) -> jax.Array:
     return jnp.where((rows < end)[:, None], x[rows], 0)
 
 
-_scale = jax.jit(_reference.second_level_scale, static_argnums=1)
 _error = jax.jit(relative_error)

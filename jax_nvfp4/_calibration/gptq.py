@@ -143,7 +143,7 @@ def _round_block(target: jax.Array, corner: jax.Array, limit: jax.Array) -> tupl
     ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
         errors, loss = carry
         wanted = target[i] + jnp.tensordot(corner[:, i] / corner[i, i], errors, 1)
-        value = jnp.sign(wanted) * _reference._nearest_magnitude(jnp.abs(wanted) / steps)
+        value = jnp.sign(wanted) * _reference.nearest_magnitude(jnp.abs(wanted) / steps)
         rounded = value * steps
         loss += jnp.where(jnp.abs(rounded) > limit, jnp.inf, jnp.square(corner[i, i] * (wanted - rounded)))
         return (errors.at[i].set(target[i] - rounded), loss), value

@@ -218,10 +218,8 @@ def _nvfp4_weight(codes: Stored, stored: dict[str, Stored], scheme: Scheme, dtyp
     divides = codes.name.endswith("weight_packed")
     block_scales = _sibling(codes, "weight_scale", stored)
     scale = _floats(_sibling(codes, "weight_global_scale" if divides else "weight_scale_2", stored))
-    prefix = split_name(codes.name)[0]
-    if (zero_point := stored.get(prefix + "weight_zero_point")) and zero_point.read().astype(
-        np.float32
-    ).any():
+    zero_point = stored.get(split_name(codes.name)[0] + "weight_zero_point")
+    if zero_point and zero_point.read().astype(np.float32).any():
         raise zero_point.error("is not zero; NVFP4 has no zero point")
 
     rows, k = codes.shape[:-1], 2 * codes.shape[-1]

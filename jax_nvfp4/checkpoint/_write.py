@@ -59,15 +59,16 @@ def save_checkpoint(
     """
     plain_config = {key: value for key, value in config.items() if key != "quantization_config"}
     json.dumps(plain_config)  # Fails now rather than after the weights are written.
-    if tokenizer_from is not None and not Path(tokenizer_from).is_dir():
+    source_folder = None if tokenizer_from is None else Path(tokenizer_from).expanduser()
+    if source_folder is not None and not source_folder.is_dir():
         raise FileNotFoundError(f"tokenizer_from must be a folder, got {tokenizer_from}")
     inventory = _Inventory()
     pairs = tensors.items() if isinstance(tensors, Mapping) else tensors
     with _staged(path, overwrite) as folder:
         _write_shards(folder, (part for pair in pairs for part in inventory.flatten(*pair)), max_shard_bytes)
-        if tokenizer_from is not None:
+        if source_folder is not None:
             for name in COMPANIONS:
-                if (source := Path(tokenizer_from, name)).is_file():
+                if (source := source_folder / name).is_file():
                     shutil.copyfile(source, folder / name)
         if inventory.scales:
             plain_config["quantization_config"], separate = inventory.describe()

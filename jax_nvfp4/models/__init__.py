@@ -6,8 +6,9 @@ from jax_nvfp4.models._convert import quantize_checkpoint
 from jax_nvfp4.models._decoder import Decoder
 from jax_nvfp4.models._fill import fill
 from jax_nvfp4.models._generate import generate, stream
-from jax_nvfp4.models._load import load, save
+from jax_nvfp4.models._load import load
 from jax_nvfp4.models._perplexity import Evaluation, evaluate
+from jax_nvfp4.models._save import save
 from jax_nvfp4.models._tokenizer import Tokenizer
 
 __all__ = [

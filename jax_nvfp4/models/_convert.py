@@ -22,7 +22,8 @@ from jax_nvfp4.checkpoint._folder import CONFIG, Location
 from jax_nvfp4.checkpoint._read import Checkpoint
 from jax_nvfp4.checkpoint._tensors import FP8Weight, NVFP4Weight
 from jax_nvfp4.checkpoint._write import MAX_SHARD_BYTES, check_destination, fused_group
-from jax_nvfp4.models._load import load, save, slots_of_decoder
+from jax_nvfp4.models._load import load, slots_of_decoder
+from jax_nvfp4.models._save import save
 from jax_nvfp4.nnx import quantize_model
 
 _HEAD = "lm_head"
@@ -148,7 +149,7 @@ def _stream(
 
     def quantized(name: str) -> NVFP4Array:
         group = {f"{layer}.weight" for layer in fused_group(name.removesuffix(".weight"))} & chosen
-        scale = _second_level_scale(max(map(largest_magnitude, group)), method)
+        scale = _reference.second_level_scale(max(map(largest_magnitude, group)), method)
         parts = [
             jax.device_get(quantize(rows, axis=-1, method=method, scale=scale))
             for rows in _in_steps(checkpoint[name].stored.read())
@@ -158,9 +159,6 @@ def _stream(
     for name, tensor in checkpoint.items():
         yield name, quantized(name) if name in chosen else tensor.read(None)
         advance(tensor.nbytes)
-
-
-_second_level_scale = jax.jit(_reference.second_level_scale, static_argnums=1)
 
 
 def _in_steps(matrix: np.ndarray) -> Iterator[np.ndarray]:

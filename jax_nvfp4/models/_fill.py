@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -19,7 +18,7 @@ from jax_nvfp4._quantize import dequantize
 from jax_nvfp4.checkpoint import CheckpointError
 from jax_nvfp4.checkpoint._folder import Location
 from jax_nvfp4.checkpoint._read import Checkpoint, to_device
-from jax_nvfp4.checkpoint._tensors import ATTENTION_SCALES, NVFP4Weight, Tensor, split_name
+from jax_nvfp4.checkpoint._tensors import ATTENTION_SCALES, NVFP4Weight, Tensor, is_float, split_name
 from jax_nvfp4.models._slots import Slot, Source, slots_of
 from jax_nvfp4.nnx import PackedKernel, set_weight
 from jax_nvfp4.nnx._layers import install, kernel_of
@@ -157,7 +156,7 @@ class _Load:
                 f"is {list(shapes[0])}{others}{stacked}, but {slot.path} needs {list(slot.shape)}"
             )
         for part in parts:
-            if not isinstance(part, NVFP4Weight) and not jnp.issubdtype(part.stored.dtype, jnp.floating):
+            if not isinstance(part, NVFP4Weight) and not is_float(part.stored.dtype):
                 raise part.stored.error(
                     f"is {part.stored.describe()}, but {slot.path} needs floating-point values"
                 )

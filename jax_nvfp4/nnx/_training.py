@@ -47,10 +47,8 @@ def add_lora(
         kernel = target.kernel
         *leading, n, k = kernel.weight.shape
         a = jax.random.normal(rngs.params(), (*leading, k, rank), param_dtype) / math.sqrt(k)
-        kernel.lora_a, kernel.lora_b = (
-            nnx.LoRAParam(a),
-            nnx.LoRAParam(jnp.zeros((*leading, rank, n), param_dtype)),
-        )
+        kernel.lora_a = nnx.LoRAParam(a)
+        kernel.lora_b = nnx.LoRAParam(jnp.zeros((*leading, rank, n), param_dtype))
         kernel.lora_scale = 1.0 if alpha is None else alpha / rank
 
 
