@@ -15,6 +15,7 @@ constexpr double kUnpackStep = 0.207;     // Of a quarter of an SM.
 constexpr double kMultiplyStep = 0.036;   // Likewise, for each term of 8 tokens.
 constexpr double kStepLatency = 0.71;     // Of a warp that nothing holds up.
 constexpr double kChunkOfToken = 0.0051;  // To bring 512 bytes of x to a warp.
+constexpr double kNextSweep = 0.1;        // To change to the next chunk of x.
 constexpr double kFinishToken = 0.0048;   // For each tile.
 constexpr double kBetweenPasses = 0.64;   // Other blocks on the SM fill it.
 constexpr double kPairExchange = 0.22;
@@ -58,8 +59,8 @@ double microseconds(const Workload& work, const MmaTiling& t, const Target& targ
   const double x_chunks = blocks * passes * own_chunks * std::min<double>(tile_warps, tiles);
   return kLaunch + t.warps * kBlockWarp + (work.groups ? kGroupTable : 0) +
          main_loop * (1 + kSlowdownWithoutCache * starved) + x_chunks * tokens * kChunkOfToken +
-         blocks * tiles * t.tokens * kFinishToken + (passes - 1) * kBetweenPasses / blocks +
-         (t.split - 1) * kPairExchange;
+         blocks * tiles * t.tokens * kFinishToken + (sweeps - 1) * passes * kNextSweep +
+         (passes - 1) * kBetweenPasses / blocks + (t.split - 1) * kPairExchange;
 }
 
 // Fills the GPU with `blocks` an SM, in passes that are as long as shared memory allows, and even.
