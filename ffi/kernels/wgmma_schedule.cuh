@@ -58,9 +58,8 @@ struct Shape {
   static constexpr int kBatch = kReordersX || kConsumerRegisters - kSums >= 80 ? 4 : 2;
 
   // Whether a batch's codes are read during the batch before. That hides shared memory's latency, but waits
-  // for each chunk sooner: a loss where the ring is short, or x is slow to reorder.
-  static constexpr bool kReadsAhead =
-      kBatch == 4 && kTurns == 1 && (!kReordersX || kTiling.stages_per_chunk() == 1);
+  // for each chunk sooner: a loss where the ring is short, a stage is one batch, or x is slow to reorder.
+  static constexpr bool kReadsAhead = kBatch == 4 && kTurns == 1 && kParts <= (kReordersX ? 1 : 2);
 };
 
 // A cluster lies along x, and the grid's clusters along y.
