@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from jax_nvfp4 import _extension
+from jax_nvfp4._backends import extension
 
 _PACKAGES = ("jax", "flax", "torch", "humming-kernels")
 
@@ -23,7 +23,7 @@ def _output(command: str) -> str:
 
 def environment() -> dict[str, Any]:
     """The card, the versions and the commit. JAX_NVFP4_COMMIT names the commit in a copy with no history."""
-    gpu = _extension.describe(jax.devices()[0])
+    gpu = extension.describe(jax.devices()[0])
     if gpu and gpu.problem:
         raise SystemExit(f"Nothing worth timing would run. {gpu.problem} (In a checkout, install with -e.)")
     installed = (found for name in _PACKAGES for found in importlib.metadata.distributions(name=name))

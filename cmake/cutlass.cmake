@@ -28,7 +28,7 @@ function(jax_nvfp4_add_sm120 module)
       message(FATAL_ERROR "JAX_NVFP4_EMULATE_SM120 runs on SM90: add 90a to JAX_NVFP4_CUDA_ARCHS.")
     endif()
     set(gencode -gencode=arch=compute_90a,code=sm_90a)
-    set(emulation "--pre-include=${PROJECT_SOURCE_DIR}/tests/sm120/emulation.cuh")
+    set(emulation "--pre-include=${PROJECT_SOURCE_DIR}/tests/backends/emulation.cuh")
   endif()
 
   add_library(gemm_sm120 OBJECT ffi/kernels/gemm_sm120_128.cu ffi/kernels/gemm_sm120_256.cu

@@ -1,12 +1,16 @@
 """4-bit NVFP4 weights for JAX."""
 
-from jax_nvfp4._array import NVFP4Array
-from jax_nvfp4._explain import explain
-from jax_nvfp4._extension import export_checks
-from jax_nvfp4._matmul import matmul, prepack
-from jax_nvfp4._partition_spec import partition_spec
-from jax_nvfp4._quantize import concatenate, dequantize, fake_quantize, quantize
-from jax_nvfp4._ragged_dot import ragged_dot
+from jax_nvfp4._backends.extension import export_checks
+from jax_nvfp4._format.array import NVFP4Array
+from jax_nvfp4._format.partition_spec import partition_spec
+from jax_nvfp4._ops.concatenate import concatenate
+from jax_nvfp4._ops.dequantize import dequantize
+from jax_nvfp4._ops.explain import explain
+from jax_nvfp4._ops.fake_quantize import fake_quantize
+from jax_nvfp4._ops.matmul import matmul
+from jax_nvfp4._ops.prepack import prepack
+from jax_nvfp4._ops.quantize import quantize
+from jax_nvfp4._ops.ragged_dot import ragged_dot
 from jax_nvfp4.checkpoint import load_checkpoint, save_checkpoint
 
 __all__ = [

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_nvfp4 import _extension, _sm120
-from jax_nvfp4._extension import Gpu
+from jax_nvfp4 import _sm120
+from jax_nvfp4._backends import extension
+from jax_nvfp4._backends.extension import Gpu
 
 MATMULS = ("xla", "gemv", "mma", "wgmma", "dequantize", "sm120")
 RAGGED_DOTS = ("xla", "mma", "wgmma", "dequantize")
@@ -63,9 +64,9 @@ def gpu_for(context: Any) -> Gpu:
     """The GPU that a CUDA lowering rule is lowering for."""
     module = context.module_context
     if module.lowering_parameters.for_export or module.backend is None:
-        return _extension.any_gpu()
+        return extension.any_gpu()
     devices = getattr(module.axis_context, "device_assignment", None) or module.backend.devices()
-    return _extension.describe(devices[0]) or _extension.any_gpu()
+    return extension.describe(devices[0]) or extension.any_gpu()
 
 
 def default_gpu() -> Gpu | None:
@@ -73,7 +74,7 @@ def default_gpu() -> Gpu | None:
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
     if device is None or isinstance(device, str):
         device = jax.local_devices(backend=device)[0]
-    return _extension.describe(device)
+    return extension.describe(device)
 
 
 def shape_obstacle(implementation: str, product: Product) -> str | None:
@@ -83,7 +84,7 @@ def shape_obstacle(implementation: str, product: Product) -> str | None:
     if implementation in _TENSOR_CORES:
         if product.k % _STEP_K[implementation]:
             return f"K = {product.k} is not a multiple of {_STEP_K[implementation]}"
-        check = getattr(_extension.native, f"{implementation}_obstacle", None)
+        check = getattr(extension.native, f"{implementation}_obstacle", None)
         return check(product.workload) or None if check and 0 not in product.sizes else None
     if implementation == "sm120":
         if not product.quantized_x:
@@ -111,7 +112,7 @@ def check_forced(implementation: str | None, obstacle: str | None) -> None:
 
 def tilings(kernel: str, product: Product, gpu: Gpu) -> list[tuple[tuple[int, ...], float]]:
     """A tensor-core kernel's tilings and their estimated times, fastest first."""
-    candidates = getattr(_extension.native, f"{kernel}_candidates")(product.workload, _target(gpu))
+    candidates = getattr(extension.native, f"{kernel}_candidates")(product.workload, _target(gpu))
     return [(tuple(tiling), time) for tiling, time in candidates]
 
 
@@ -169,7 +170,7 @@ def _plan_16_bit(product: Product, gpu: Gpu, obstacles: dict[str, str | None]) -
     tiling, time, kernel = min(options, key=lambda option: option[1])
     if (
         product.groups is None
-        and _extension.native.dequantize_microseconds(product.workload, _target(gpu)) < time
+        and extension.native.dequantize_microseconds(product.workload, _target(gpu)) < time
     ):
         return Plan("dequantize", f"at M = {product.m}, expanding the weight for cuBLAS should beat {kernel}")
     return Plan(kernel, f"should be the fastest at M = {product.m}, with {_describe(kernel, tiling)}", tiling)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jax_nvfp4._array import block_count
+from jax_nvfp4._format.array import block_count
 
 # How many rows of `x` one block of the CUDA-core kernel can take. Each gives the same bits.
 GEMV_ROW_TILES = (1, 2, 4, 8)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jax_nvfp4 import _sharding
-from jax_nvfp4._array import BLOCK_SIZE, NVFP4Array
+from jax_nvfp4._format.array import BLOCK_SIZE, NVFP4Array
 from jax_nvfp4._kernels import Weight
 from jax_nvfp4._operation import Call, Operands, Operation, Results, Shape, same_variance
 from jax_nvfp4._products import finish

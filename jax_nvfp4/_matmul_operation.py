@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_nvfp4 import _dispatch, _kernels, _primitives, _products, _reference, _sm120
-from jax_nvfp4._extension import Gpu
+from jax_nvfp4 import _dispatch, _kernels, _primitives, _products, _sm120
+from jax_nvfp4._backends.extension import Gpu
+from jax_nvfp4._format import specification
 from jax_nvfp4._kernels import Weight
 from jax_nvfp4._linear import Linear, weight_in
 from jax_nvfp4._operation import Call, Operands, Results, Shape
@@ -82,8 +83,8 @@ class Matmul(Linear):
 
     def reduce(self, call: Call, operands: Operands, mesh_axes: tuple[Any, ...]) -> Results:
         if self.quantize_x and "input_scale" not in operands:  # A row's scale depends on all of the row.
-            largest = _reference.largest_magnitude(operands["x"], -1, mesh_axes)
-            operands = operands | {"input_scale": _reference.second_level_scale(largest, "absmax")}
+            largest = specification.largest_magnitude(operands["x"], -1, mesh_axes)
+            operands = operands | {"input_scale": specification.second_level_scale(largest, "absmax")}
             leading = tuple((*owners, "input_scale") if "x" in owners else owners for owners in call.leading)
             call = dataclasses.replace(call, names=tuple(operands), leading=leading)
         return super().reduce(call, operands, mesh_axes)
@@ -91,13 +92,13 @@ class Matmul(Linear):
 
 def _quantize_rows(x: jax.Array, given: jax.Array | None, on_kernels: bool) -> Weight:
     if given is None:
-        scale = _reference.second_level_scale(_reference.largest_magnitude(x, -1), "absmax")
+        scale = specification.second_level_scale(specification.largest_magnitude(x, -1), "absmax")
     else:
-        scale = jnp.broadcast_to(_reference.usable_scale(given), x.shape[:1])
+        scale = jnp.broadcast_to(specification.usable_scale(given), x.shape[:1])
     if on_kernels:
         codes, block_scales, scale = (
             a[0] for a in _kernels.quantize(x[None], scale[None], axis=-1, method="absmax")
         )
     else:
-        codes, block_scales, scale = _reference.quantize(x, scale, "absmax")
+        codes, block_scales, scale = specification.quantize(x, scale, "absmax")
     return Weight(codes, block_scales, scale.view(jnp.uint32))

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
-from jax_nvfp4._extension import Gpu
+from jax_nvfp4._backends.extension import Gpu
 
 Shape = tuple[int, ...]
 Operands = dict[str, jax.Array]

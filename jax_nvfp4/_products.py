@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_nvfp4 import _kernels, _reference
+from jax_nvfp4 import _kernels
 from jax_nvfp4._dispatch import Plan, Product
+from jax_nvfp4._format import specification
 from jax_nvfp4._kernels import Weight
 
 _ONE_BITS = 0x3F800000
@@ -19,7 +20,7 @@ _ROUNDED_WEIGHT_ROWS = 256
 def expand(w: Weight, dtype: np.dtype, *, on_kernels: bool, scaled: bool) -> jax.Array:
     """The dense `[N, K]`. Unless `scaled`, it lacks the row scales, and is then exact."""
     if not on_kernels:
-        return _reference.dequantize(w.codes, w.block_scales, w.scale_bits if scaled else None, dtype)
+        return specification.dequantize(w.codes, w.block_scales, w.scale_bits if scaled else None, dtype)
     return _kernels.dequantize(
         w if scaled else w._replace(scale_bits=jnp.full_like(w.scale_bits, _ONE_BITS)), dtype
     )

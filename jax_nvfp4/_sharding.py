@@ -16,14 +16,10 @@ import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_nvfp4._format.partition_spec import mesh_axes
 from jax_nvfp4._operation import Call, Operands, Results, Shape
 
 Label = str | int  # A core axis's letter, or a leading axis's number.
-
-
-def mesh_axes(entry: Any) -> tuple[Any, ...]:
-    """The mesh axes in one entry of a `PartitionSpec`."""
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_nvfp4 import _extension
-from jax_nvfp4._array import block_count
+from jax_nvfp4._backends import extension
+from jax_nvfp4._format.array import block_count
 from jax_nvfp4._kernels import Weight
 
 # Below about this many rows an RTX 5090's bf16 tensor cores keep up with its memory, so the 16-bit kernels
@@ -25,12 +25,12 @@ Operand = tuple[jax.Array, jax.Array, jax.Array]
 
 def is_emulated() -> bool:
     """Whether the module is the test build, whose GEMM runs on SM90 with its MMA instruction emulated."""
-    return getattr(_extension.native, "SM120_EMULATED", False)
+    return getattr(extension.native, "SM120_EMULATED", False)
 
 
 def runs_on(capability: int) -> bool:
     """Whether the module holds the GEMM for GPUs of this compute capability, such as 120."""
-    if not hasattr(_extension.native, "SM120_EMULATED"):
+    if not hasattr(extension.native, "SM120_EMULATED"):
         return False
     return capability == 90 if is_emulated() else capability // 10 == 12
 

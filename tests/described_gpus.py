@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from jax.experimental import topologies
 
-from jax_nvfp4 import _extension
+from jax_nvfp4._backends import extension
 
 
 def _gpu(name, capability, sm_count, shared_kib):
     kernels = {"gemv", "dequantize", *["mma"] * (capability >= 80), *["wgmma"] * (capability == 90)}
-    return _extension.Gpu(name, capability, sm_count, shared_kib * 1024, frozenset(kernels), None)
+    return extension.Gpu(name, capability, sm_count, shared_kib * 1024, frozenset(kernels), None)
 
 
 GPUS = {
@@ -47,7 +47,7 @@ runtime_version {{ major: 13 }}  dnn_version_info {{ major: 9 minor: 22 }}
 """
 
 needs_compiler = pytest.mark.skipif(
-    90 not in _extension.architectures() or not importlib.util.find_spec("jax_cuda13_plugin"),
+    90 not in extension.architectures() or not importlib.util.find_spec("jax_cuda13_plugin"),
     reason="needs JAX's CUDA plugin, and the module built for SM90",
 )
 

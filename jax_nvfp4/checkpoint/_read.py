@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_nvfp4._array import NVFP4Array
-from jax_nvfp4._partition_spec import partition_spec
+from jax_nvfp4._format.array import NVFP4Array
+from jax_nvfp4._format.partition_spec import partition_spec
+from jax_nvfp4._format.validation import float_dtype
 from jax_nvfp4._progress import progress_bar
-from jax_nvfp4._validation import float_dtype
 from jax_nvfp4.checkpoint._folder import CONFIG, Location, fetch_weights, list_tensors, locate, read_json
 from jax_nvfp4.checkpoint._scheme import check_metadata, read_scheme
 from jax_nvfp4.checkpoint._tensors import Tensor, interpret

@@ -15,7 +15,7 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 
-from jax_nvfp4._array import BLOCK_SIZE, LARGEST_SCALE_BYTE, NVFP4Array, block_count
+from jax_nvfp4._format.array import BLOCK_SIZE, LARGEST_SCALE_BYTE, NVFP4Array, block_count
 from jax_nvfp4.checkpoint._safetensors import DTYPES, Stored
 from jax_nvfp4.checkpoint._scheme import COMFYUI, Scheme
 

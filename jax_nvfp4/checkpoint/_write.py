@@ -14,7 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_nvfp4._array import BLOCK_SIZE, LARGEST_SCALE_BYTE, NVFP4Array, check_array
+from jax_nvfp4._format.array import BLOCK_SIZE, LARGEST_SCALE_BYTE, NVFP4Array, check_array
 from jax_nvfp4.checkpoint._errors import CheckpointError
 from jax_nvfp4.checkpoint._folder import COMPANIONS, CONFIG, INDEX, QUANT_CONFIG, WEIGHTS, Location
 from jax_nvfp4.checkpoint._safetensors import FileWriter

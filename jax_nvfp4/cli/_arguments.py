@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from jax_nvfp4._reference import METHODS
-from jax_nvfp4._validation import FLOAT_DTYPES
+from jax_nvfp4._format.specification import METHODS
+from jax_nvfp4._format.validation import FLOAT_DTYPES
 
 _MODEL = "a folder, or a Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct"
 _DTYPES = [dtype.name for dtype in FLOAT_DTYPES]

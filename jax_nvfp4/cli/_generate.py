@@ -9,8 +9,8 @@ import jax
 from flax import nnx
 
 from jax_nvfp4 import explain, models
-from jax_nvfp4._layers.report import format_bytes, tree_bytes
 from jax_nvfp4._progress import progress_callback
+from jax_nvfp4._swap.report import format_bytes, tree_bytes
 from jax_nvfp4.models._generate import Sampling, lay_out
 from jax_nvfp4.nnx import PackedKernel, quantize_model
 

@@ -6,7 +6,8 @@ import platform
 
 import jax
 
-from jax_nvfp4 import _extension, explain
+from jax_nvfp4 import explain
+from jax_nvfp4._backends import extension
 
 _PACKAGES = ("jax-nvfp4", "jax", "jaxlib", "flax")
 _EXAMPLE_SIZE = 4096
@@ -14,15 +15,15 @@ _EXAMPLE_SIZE = 4096
 
 def run(options: argparse.Namespace) -> int:
     print(", ".join([*map(_version, _PACKAGES), f"Python {platform.python_version()}"]))
-    if _extension.native is not None:
-        print(f"CUDA kernels: built for {', '.join(f'SM{code}' for code in _extension.architectures())}")
-    elif isinstance(_extension.load_error, ModuleNotFoundError):
+    if extension.native is not None:
+        print(f"CUDA kernels: built for {', '.join(f'SM{code}' for code in extension.architectures())}")
+    elif isinstance(extension.load_error, ModuleNotFoundError):
         print("CUDA kernels: not built")
     else:
-        print(f"CUDA kernels: failed to load: {_extension.load_error}")
+        print(f"CUDA kernels: failed to load: {extension.load_error}")
 
     for device in jax.local_devices():
-        gpu = _extension.describe(device)
+        gpu = extension.describe(device)
         details = f", SM{gpu.capability}, {gpu.sm_count} multiprocessors" if gpu else ""
         print(f"Device {device.id}: {device.device_kind}{details}")
         if gpu and gpu.problem:
@@ -43,7 +44,7 @@ def _version(package: str) -> str:
 
 
 def _check() -> int:
-    from jax_nvfp4._check import check_kernels
+    from jax_nvfp4.cli._check import check_kernels
 
     outcomes = []
     for check in check_kernels():

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 
 from jax_nvfp4 import models
-from jax_nvfp4._layers.report import format_bytes
+from jax_nvfp4._swap.report import format_bytes
 from jax_nvfp4.models._tokenizer import read_text
 
 

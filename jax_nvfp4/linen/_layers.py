@@ -11,12 +11,12 @@ import numpy as np
 from flax import linen as nn
 from flax.core import meta
 
-from jax_nvfp4._array import NVFP4Array
-from jax_nvfp4._layers import contraction
-from jax_nvfp4._layers.contraction import Equation
-from jax_nvfp4._layers.conversion import LEAVES
-from jax_nvfp4._layers.layout import Layout, UnsupportedLayerError
-from jax_nvfp4._matmul import matmul
+from jax_nvfp4._format.array import NVFP4Array
+from jax_nvfp4._ops.matmul import matmul
+from jax_nvfp4._swap import contraction
+from jax_nvfp4._swap.contraction import Equation
+from jax_nvfp4._swap.conversion import LEAVES
+from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
 from jax_nvfp4.linen._variables import COLLECTION, KernelBox, pack
 
 _STOCK_CALLS = tuple(inspect.unwrap(layer.__call__) for layer in (nn.Dense, nn.DenseGeneral, nn.Einsum))

@@ -11,7 +11,7 @@ from flax import linen as nn
 from flax import struct, traverse_util
 from flax.core import meta
 
-from jax_nvfp4._layers.layout import Layout, UnsupportedLayerError
+from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
 from jax_nvfp4.linen._layers import is_stock_call, layout_of
 from jax_nvfp4.linen._variables import Path, Swap, stack_first, value_of
 

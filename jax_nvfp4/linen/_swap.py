@@ -9,11 +9,11 @@ import jax
 from flax import linen as nn
 from flax import traverse_util
 
-from jax_nvfp4._layers.conversion import largest_magnitudes
-from jax_nvfp4._layers.patterns import Patterns, Selection
-from jax_nvfp4._layers.report import LayerReport, Report, tree_bytes
-from jax_nvfp4._reference import METHODS
-from jax_nvfp4._validation import check_option
+from jax_nvfp4._format.specification import METHODS
+from jax_nvfp4._format.validation import check_option
+from jax_nvfp4._swap.conversion import largest_magnitudes
+from jax_nvfp4._swap.patterns import Patterns, Selection
+from jax_nvfp4._swap.report import LayerReport, Report, tree_bytes
 from jax_nvfp4.linen._layers import run_packed
 from jax_nvfp4.linen._survey import survey
 from jax_nvfp4.linen._variables import (

@@ -16,12 +16,12 @@ from flax import linen as nn
 from flax import struct, traverse_util
 from flax.core import meta
 
-from jax_nvfp4._array import NVFP4Array
-from jax_nvfp4._layers.contraction import warn_of_dense_read
-from jax_nvfp4._layers.conversion import LEAVES, convert
-from jax_nvfp4._layers.layout import Layout
-from jax_nvfp4._layers.placement import Placement, leaf_names
-from jax_nvfp4._quantize import dequantize
+from jax_nvfp4._format.array import NVFP4Array
+from jax_nvfp4._ops.dequantize import dequantize
+from jax_nvfp4._swap.contraction import warn_of_dense_read
+from jax_nvfp4._swap.conversion import LEAVES, convert
+from jax_nvfp4._swap.layout import Layout
+from jax_nvfp4._swap.placement import Placement, leaf_names
 
 COLLECTION = "nvfp4"
 

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_nvfp4 import _reference
-from jax_nvfp4._array import BLOCK_SIZE, NVFP4Array
-from jax_nvfp4._layers.patterns import Patterns, Selection
-from jax_nvfp4._layers.report import LayerReport, Report
+from jax_nvfp4._format import specification
+from jax_nvfp4._format.array import BLOCK_SIZE, NVFP4Array
+from jax_nvfp4._format.validation import FLOAT_DTYPES, check_option
+from jax_nvfp4._ops.quantize import quantize
 from jax_nvfp4._progress import progress_bar, progress_callback
-from jax_nvfp4._quantize import quantize
-from jax_nvfp4._validation import FLOAT_DTYPES, check_option
+from jax_nvfp4._swap.patterns import Patterns, Selection
+from jax_nvfp4._swap.report import LayerReport, Report
 from jax_nvfp4.checkpoint import CheckpointError, save_checkpoint
 from jax_nvfp4.checkpoint._folder import CONFIG, Location
 from jax_nvfp4.checkpoint._read import Checkpoint
@@ -58,7 +58,7 @@ def quantize_checkpoint(
         max_shard_bytes, overwrite: As for `save_checkpoint`.
         progress: Whether to show progress bars.
     """
-    check_option("method", method, _reference.METHODS)
+    check_option("method", method, specification.METHODS)
     check_destination(out, overwrite)
     checkpoint = Checkpoint(path_or_repo)
     if checkpoint.folder.resolve().is_relative_to(Path(out).expanduser().resolve()):
@@ -149,7 +149,7 @@ def _stream(
 
     def quantized(name: str) -> NVFP4Array:
         group = {f"{layer}.weight" for layer in fused_group(name.removesuffix(".weight"))} & chosen
-        scale = _reference.second_level_scale(max(map(largest_magnitude, group)), method)
+        scale = specification.second_level_scale(max(map(largest_magnitude, group)), method)
         parts = [
             jax.device_get(quantize(rows, axis=-1, method=method, scale=scale))
             for rows in _in_steps(checkpoint[name].stored.read())

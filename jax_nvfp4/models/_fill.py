@@ -10,11 +10,11 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jax_nvfp4._array import NVFP4Array
-from jax_nvfp4._layers.layout import Layout
-from jax_nvfp4._layers.patterns import Patterns, Selection
+from jax_nvfp4._format.array import NVFP4Array
+from jax_nvfp4._ops.dequantize import dequantize
 from jax_nvfp4._progress import progress_bar
-from jax_nvfp4._quantize import dequantize
+from jax_nvfp4._swap.layout import Layout
+from jax_nvfp4._swap.patterns import Patterns, Selection
 from jax_nvfp4.checkpoint import CheckpointError
 from jax_nvfp4.checkpoint._folder import Location
 from jax_nvfp4.checkpoint._read import Checkpoint, to_device

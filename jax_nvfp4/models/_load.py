@@ -9,8 +9,8 @@ from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.typing import DTypeLike
 
-from jax_nvfp4._array import BLOCK_SIZE
-from jax_nvfp4._validation import float_dtype
+from jax_nvfp4._format.array import BLOCK_SIZE
+from jax_nvfp4._format.validation import float_dtype
 from jax_nvfp4.checkpoint import CheckpointError
 from jax_nvfp4.checkpoint._folder import CONFIG, Location, read_json
 from jax_nvfp4.checkpoint._read import Checkpoint

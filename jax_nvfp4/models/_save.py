@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_nvfp4._array import without_swizzle
-from jax_nvfp4._validation import float_dtype
+from jax_nvfp4._format.array import without_swizzle
+from jax_nvfp4._format.validation import float_dtype
 from jax_nvfp4.checkpoint import save_checkpoint
 from jax_nvfp4.checkpoint._folder import Location
 from jax_nvfp4.checkpoint._tensors import split_name

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jax_nvfp4._layers.layout import Layout, UnsupportedLayerError
+from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
 from jax_nvfp4.nnx import PackedKernel
 from jax_nvfp4.nnx._layers import SWAPPABLE, kernel_name, layout_of
 from jax_nvfp4.nnx._survey import walk

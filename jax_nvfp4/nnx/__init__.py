@@ -1,6 +1,6 @@
 """NVFP4 layers for Flax NNX, and the swap that puts them into an existing model."""
 
-from jax_nvfp4._layers.report import LayerReport, Report
+from jax_nvfp4._swap.report import LayerReport, Report
 from jax_nvfp4.nnx._kernel import Packed, PackedKernel
 from jax_nvfp4.nnx._layers import DenseExperts, Experts, Linear, is_quantized
 from jax_nvfp4.nnx._swap import quantize_model

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jax_nvfp4._calibration.calibrator import Calibrator, Layer, Outcome, replicated
-from jax_nvfp4._calibration.pausing import Program, pause
-from jax_nvfp4._layers.contraction import over_batch
-from jax_nvfp4._layers.placement import is_concrete
-from jax_nvfp4._layers.report import format_bytes
+from jax_nvfp4._swap.calibration.calibrator import Calibrator, Layer, Outcome, replicated
+from jax_nvfp4._swap.calibration.pausing import Program, pause
+from jax_nvfp4._swap.contraction import over_batch
+from jax_nvfp4._swap.placement import is_concrete
+from jax_nvfp4._swap.report import format_bytes
 from jax_nvfp4.nnx._kernel import Kernel, Packed
 from jax_nvfp4.nnx._layers import DenseExperts
 from jax_nvfp4.nnx._survey import Target, survey

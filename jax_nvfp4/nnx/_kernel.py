@@ -11,13 +11,15 @@ from flax.core import spmd
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jax_nvfp4._array import NVFP4Array
-from jax_nvfp4._layers.contraction import over_batch, warn_of_dense_read
-from jax_nvfp4._layers.layout import Layout
-from jax_nvfp4._layers.placement import Placement, is_concrete, leaf_names
-from jax_nvfp4._matmul import matmul, prepack
-from jax_nvfp4._quantize import dequantize, fake_quantize
-from jax_nvfp4._ragged_dot import ragged_dot
+from jax_nvfp4._format.array import NVFP4Array
+from jax_nvfp4._ops.dequantize import dequantize
+from jax_nvfp4._ops.fake_quantize import fake_quantize
+from jax_nvfp4._ops.matmul import matmul
+from jax_nvfp4._ops.prepack import prepack
+from jax_nvfp4._ops.ragged_dot import ragged_dot
+from jax_nvfp4._swap.contraction import over_batch, warn_of_dense_read
+from jax_nvfp4._swap.layout import Layout
+from jax_nvfp4._swap.placement import Placement, is_concrete, leaf_names
 
 QuantizeX = bool | Literal["static"]
 

@@ -14,12 +14,12 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax import lax
 
-from jax_nvfp4._layers import contraction
-from jax_nvfp4._layers.contraction import Equation
-from jax_nvfp4._layers.conversion import convert, largest_magnitudes
-from jax_nvfp4._layers.layout import Layout, UnsupportedLayerError
-from jax_nvfp4._reference import METHODS
-from jax_nvfp4._validation import check_option
+from jax_nvfp4._format.specification import METHODS
+from jax_nvfp4._format.validation import check_option
+from jax_nvfp4._swap import contraction
+from jax_nvfp4._swap.contraction import Equation
+from jax_nvfp4._swap.conversion import convert, largest_magnitudes
+from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
 from jax_nvfp4.nnx._kernel import Kernel, PackedKernel
 
 _expert_init = nnx.initializers.lecun_normal(batch_axis=0)

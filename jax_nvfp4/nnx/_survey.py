@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jax_nvfp4._layers.layout import Layout, UnsupportedLayerError
-from jax_nvfp4._layers.patterns import Patterns, Selection
+from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
+from jax_nvfp4._swap.patterns import Patterns, Selection
 from jax_nvfp4.nnx._kernel import Kernel
 from jax_nvfp4.nnx._layers import SWAPPABLE, install, kernel_name, layout_of
 

@@ -8,12 +8,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_nvfp4._calibration.calibrator import Outcome
-from jax_nvfp4._layers.conversion import convert, largest_magnitudes
-from jax_nvfp4._layers.patterns import Patterns
-from jax_nvfp4._layers.report import LayerReport, Report, tree_bytes
-from jax_nvfp4._reference import METHODS, second_level_scale
-from jax_nvfp4._validation import check_option
+from jax_nvfp4._format.specification import METHODS, second_level_scale
+from jax_nvfp4._format.validation import check_option
+from jax_nvfp4._swap.calibration.calibrator import Outcome
+from jax_nvfp4._swap.conversion import convert, largest_magnitudes
+from jax_nvfp4._swap.patterns import Patterns
+from jax_nvfp4._swap.report import LayerReport, Report, tree_bytes
 from jax_nvfp4.nnx._calibrate import calibrate
 from jax_nvfp4.nnx._kernel import PackedKernel, QuantizeX
 from jax_nvfp4.nnx._survey import Target, survey

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_nvfp4._layers.conversion import LEAVES, convert, largest_magnitudes
-from jax_nvfp4._layers.layout import UnsupportedLayerError
-from jax_nvfp4._layers.patterns import Patterns
-from jax_nvfp4._quantize import fake_quantize
-from jax_nvfp4._reference import METHODS
-from jax_nvfp4._validation import check_option
+from jax_nvfp4._format.specification import METHODS
+from jax_nvfp4._format.validation import check_option
+from jax_nvfp4._ops.fake_quantize import fake_quantize
+from jax_nvfp4._swap.conversion import LEAVES, convert, largest_magnitudes
+from jax_nvfp4._swap.layout import UnsupportedLayerError
+from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4.nnx._kernel import PackedKernel, low_rank_update
 from jax_nvfp4.nnx._layers import DenseExperts, Linear, dense_class, is_quantized
 from jax_nvfp4.nnx._survey import Target, Visit, survey, walk

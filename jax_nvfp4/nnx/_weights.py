@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jax_nvfp4._array import NVFP4Array, check_array
-from jax_nvfp4._layers.patterns import Patterns
-from jax_nvfp4._layers.placement import is_concrete
-from jax_nvfp4._validation import check_given_scale, check_option, holds
+from jax_nvfp4._format.array import NVFP4Array, check_array
+from jax_nvfp4._format.validation import check_given_scale, check_option, holds
+from jax_nvfp4._swap.patterns import Patterns
+from jax_nvfp4._swap.placement import is_concrete
 from jax_nvfp4.nnx._kernel import PackedKernel, QuantizeX
 from jax_nvfp4.nnx._layers import DenseExperts, install, is_quantized, kernel_of, required_layout
 from jax_nvfp4.nnx._survey import Target, survey

@@ -11,14 +11,13 @@ import jax_nvfp4
 PACKAGE = Path(jax_nvfp4.__file__).parent
 # A part imports only from its own level and from those before it.
 LEVELS = [
-    "_validation _progress _array",
-    "_reference _extension",
+    "_progress _format",
+    "_backends",
     "_sm120 _dispatch _kernels _groups _products",
-    "_operation _primitives _sharding _partition_spec _linear _matmul_operation",
-    "_quantize _matmul _ragged_dot _explain _check",
-    "_layers checkpoint",
-    "_calibration",
-    "nnx linen",
+    "_operation _primitives _sharding _linear _matmul_operation",
+    "_ops",
+    "_swap",
+    "nnx linen checkpoint",
     "models",
     "cli",
     "__main__",

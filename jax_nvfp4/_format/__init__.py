@@ -1,0 +1,1 @@
+"""What NVFP4 is: the array, the specification, the swizzled scale layout and partition specs."""

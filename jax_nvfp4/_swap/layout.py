@@ -1,0 +1,109 @@
+"""How a layer's kernel of any rank folds into the matrices that NVFP4 stores."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_nvfp4._format.validation import FLOAT_DTYPES
+
+
+class UnsupportedLayerError(ValueError):
+    """A layer has no NVFP4 form. The message is the reason that a report gives for skipping it."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The roles of a kernel's axes. It folds to `[*stack, *batch, N, K]`.
+
+    `stack` stands for the leading axes that `scan` or `vmap` removes before the layer runs. They are not
+    part of the layout.
+
+    Attributes:
+        shape: The kernel's shape as the layer sees it.
+        contracting: The axes that are summed over. They fold into K.
+        batch: The axes that select one of several independent matrices. The others fold into N.
+    """
+
+    shape: tuple[int, ...]
+    contracting: tuple[int, ...]
+    batch: tuple[int, ...] = ()
+
+    @classmethod
+    def of_dot_general(cls, shape: Sequence[int], contracting: int, batch: int = 0) -> "Layout":
+        """For a kernel `[*batch, *contracting, *output]`, given the first two groups' lengths."""
+        return cls(tuple(shape), tuple(range(batch, batch + contracting)), tuple(range(batch)))
+
+    @property
+    def output(self) -> tuple[int, ...]:
+        return tuple(i for i in range(len(self.shape)) if i not in self.contracting + self.batch)
+
+    @property
+    def k(self) -> int:
+        return math.prod(self.sizes(self.contracting))
+
+    @property
+    def n(self) -> int:
+        return math.prod(self.sizes(self.output))
+
+    @property
+    def folded(self) -> "Layout":
+        """The layout of the folded kernel."""
+        return Layout((self.n, self.k), contracting=(1,))
+
+    def sizes(self, axes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self.shape[i] for i in axes)
+
+    def split(self, size: int, axes: Sequence[int]) -> tuple[int, ...]:
+        """The sizes of `axes` that fold into `size`. Inside `shard_map` the first is only a shard."""
+        minor = self.sizes(axes[1:])
+        return (size // math.prod(minor), *minor) if axes else ()
+
+    def check(self, kernel: Any) -> None:
+        """Raises `UnsupportedLayerError` unless NVFP4 can hold this kernel."""
+        stack = len(kernel.shape) - len(self.shape)
+        if stack < 0 or tuple(kernel.shape[stack:]) != self.shape:
+            raise UnsupportedLayerError(f"its shape {tuple(kernel.shape)} does not end in {self.shape}")
+        if np.dtype(kernel.dtype) not in FLOAT_DTYPES:
+            raise UnsupportedLayerError(f"its dtype is {kernel.dtype}")
+        if 0 in kernel.shape:
+            raise UnsupportedLayerError("it is empty")
+        if self.k % 2:
+            raise UnsupportedLayerError(f"it has an odd number of inputs ({self.k})")
+
+    def group(self, items: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]:
+        """Sorts one item per axis of a stacked kernel into the leading ones, N's and K's."""
+        stack = len(items) - len(self.shape)
+        batch, n, k = (
+            tuple(items[stack + i] for i in axes) for axes in (self.batch, self.output, self.contracting)
+        )
+        return (*items[:stack], *batch), n, k
+
+    def folded_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return (*self.group(shape)[0], self.n, self.k)
+
+    def fold(self, kernel: jax.Array) -> jax.Array:
+        """`[*stack, *batch, N, K]`."""
+        leading, n, k = self.group(range(kernel.ndim))
+        # Merging axes before moving them leaves a plain transpose, which the quantizer reads in place.
+        if k < n:
+            shape = (*self.group(kernel.shape)[0], self.k, self.n)
+            return kernel.transpose(*leading, *k, *n).reshape(shape).swapaxes(-1, -2)
+        return kernel.transpose(*leading, *n, *k).reshape(self.folded_shape(kernel.shape))
+
+    def unfolded_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        sizes, order = self._unfolding(shape)
+        return tuple(sizes[i] for i in order)
+
+    def unfold(self, matrices: jax.Array) -> jax.Array:
+        """The inverse of `fold`."""
+        sizes, order = self._unfolding(matrices.shape)
+        return matrices.reshape(sizes).transpose(order)
+
+    def _unfolding(self, shape: Sequence[int]) -> tuple[tuple[int, ...], list[int]]:
+        sizes = (*shape[:-2], *self.split(shape[-2], self.output), *self.split(shape[-1], self.contracting))
+        leading, n, k = self.group(range(len(sizes)))
+        return sizes, np.argsort((*leading, *n, *k)).tolist()

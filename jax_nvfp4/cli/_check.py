@@ -1,0 +1,109 @@
+"""Runs each kernel that this GPU can run beside the specification."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_nvfp4 import _dispatch
+from jax_nvfp4._format.specification import METHODS
+from jax_nvfp4._ops.dequantize import dequantize
+from jax_nvfp4._ops.explain import explain
+from jax_nvfp4._ops.matmul import matmul
+from jax_nvfp4._ops.quantize import quantize
+from jax_nvfp4._ops.ragged_dot import ragged_dot
+
+# Neither is a whole number of any kernel's tiles.
+_K, _N = 1088, 328
+_ROWS = (1, 13, 300)
+_GROUP_SIZES = (5, 0, 70, 21)
+_BF16_TOLERANCE = 3e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
+
+
+def check_kernels() -> Iterator[Check]:
+    """One outcome for each kernel, as it finishes. A kernel that raises has failed."""
+    gpu = _dispatch.default_gpu()
+    if gpu is None or not gpu.kernels:
+        return
+    for name, measure, tolerance in _comparisons():
+        try:
+            error = measure()
+        except (jax.errors.JaxRuntimeError, ValueError) as failure:
+            yield Check(name, False, str(failure))
+        else:
+            yield Check(name, error <= tolerance, f"relative error {error:.1e}, allowed {tolerance:g}")
+
+
+def _comparisons() -> Iterator[tuple[str, Callable[[], float], float]]:
+    random = np.random.default_rng(0)
+    dense = random.standard_normal((len(_GROUP_SIZES), _K, _N)).astype(jnp.bfloat16)
+    x = random.standard_normal((max(_ROWS), _K)).astype(jnp.bfloat16)
+    experts = jax.device_get(_on_cpu(quantize, dense))
+    w, bias, sizes = (
+        jax.tree.map(lambda leaf: leaf[0], experts),
+        dense[0, 0],
+        np.array(_GROUP_SIZES, np.int32),
+    )
+
+    for method in METHODS:
+        yield f"quantize ({method})", functools.partial(_round_trip_error, dense[0], method), 0
+    yield "dequantize", lambda: _error(dequantize(w), _on_cpu(dequantize, w)), 0
+
+    def products(x: Any, w: Any, bias: Any, **options: Any) -> jax.Array:
+        return jnp.concatenate([matmul(x[:rows], w, bias, **options) for rows in _ROWS])
+
+    for name in _dispatch.MATMULS[1:]:
+        quantize_x = name == "sm120"
+        if _can_run(x, w, quantize_x=quantize_x, implementation=name):
+            product = functools.partial(products, quantize_x=quantize_x)
+            yield (
+                f"matmul ({name})",
+                functools.partial(_product_error, product, name, x, w, bias),
+                _BF16_TOLERANCE,
+            )
+    for name in _dispatch.RAGGED_DOTS[1:]:
+        if _can_run(x, experts, implementation=name):
+            measure = functools.partial(_product_error, ragged_dot, name, x, experts, sizes)
+            yield f"ragged_dot ({name})", measure, _BF16_TOLERANCE
+
+
+def _can_run(x: Any, w: Any, **options: Any) -> bool:
+    try:
+        explain(x, w, **options)
+    except ValueError:
+        return False
+    return True
+
+
+def _on_cpu(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """The specification, compiled by another backend than the one under test."""
+    with jax.default_device("cpu"):
+        return jax.jit(functools.partial(function, **options))(*arguments)
+
+
+def _round_trip_error(dense: np.ndarray, method: str) -> float:
+    ours = jax.device_get(quantize(dense, method=method, implementation="cuda"))
+    return _error(_on_cpu(dequantize, ours), _on_cpu(dequantize, _on_cpu(quantize, dense, method=method)))
+
+
+def _product_error(product: Callable[..., Any], implementation: str, *operands: Any) -> float:
+    ours = jax.jit(functools.partial(product, implementation=implementation))(*operands)
+    return _error(ours, _on_cpu(product, *operands, preferred_element_type=jnp.float32))
+
+
+def _error(actual: Any, expected: Any) -> float:
+    """That of the worst row, so that one bad tile cannot hide in the rest."""
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    sizes = np.linalg.norm(expected, axis=-1)
+    return float(np.max(np.linalg.norm(actual - expected, axis=-1) / np.where(sizes > 0, sizes, 1)))

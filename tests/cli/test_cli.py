@@ -1,0 +1,91 @@
+"""The `jax-nvfp4` command."""
+
+import codecs
+import re
+
+import folders
+import jax
+import pytest
+
+import jax_nvfp4 as nvfp4
+from jax_nvfp4 import models
+from jax_nvfp4.cli import _check, main
+
+TEXT = "".join(f"Line {i * i % 97} of the café's {i}th text.\n" for i in range(40))
+
+
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    return folders.add_tokenizer(folders.copy("llama_source_bf16", tmp_path_factory.mktemp("cli")))
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_generate_swaps_a_dense_model_and_reports(run, dense):
+    status, answer, remarks = run("generate", dense, "--prompt", "Hi {{ 1 }}", "--max-new-tokens", 6)
+    assert status == 0 and answer.strip()
+    assert "reading 23 tokens of prompt" in remarks  # <user>Hi {{ 1 }}<reply>
+    assert re.search(r"Weights: .* -> .*8 layers in NVFP4", remarks) and "tokens per second" in remarks
+    assert f"each token: {nvfp4.explain((1, 128), (128, 128)).implementation}" in remarks
+
+
+def test_streamed_text_is_never_cut_inside_a_character(dense):
+    tokenizer = models.Tokenizer(dense)
+    assert list(tokenizer.decode_stream(tokenizer.encode("é日a"))) == ["é", "日", "a"]
+
+
+def test_calibration_brings_a_model_nearer_and_windows_text_reads_alike(run, dense, tmp_path):
+    clean, windows = tmp_path / "clean.txt", tmp_path / "windows.txt"
+    clean.write_bytes(TEXT.encode())
+    windows.write_bytes(codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode())
+    assert run("quantize", dense, tmp_path / "mse")[0] == 0
+    assert (
+        "Quantized by gptq"
+        in run("quantize", dense, tmp_path / "gptq", "--calibration", windows, "--window", 128)[1]
+    )
+    assert nvfp4.load_checkpoint(tmp_path / "gptq")["model.layers.0.mlp.down_proj.input_scale"] > 0
+
+    def report(model, text):
+        return run("perplexity", tmp_path / model, "--text", text, "--reference", dense, "--window", 128)[1]
+
+    plain, calibrated = report("mse", clean), report("gptq", clean)
+    assert report("mse", windows) == plain
+    assert 0 < float(calibrated.split()[-1]) < 0.7 * float(plain.split()[-1])
+
+
+def test_errors_are_one_line(run, dense, tmp_path):
+    (tmp_path / "wide.txt").write_text(TEXT, encoding="utf-16")
+    for arguments, cause in [
+        (("perplexity", dense, "--text", tmp_path / "wide.txt"), "save it as UTF-8"),
+        (("generate", tmp_path / "absent", "--prompt", "Hi"), "neither a folder"),
+        (("generate", folders.DENSE, "--prompt", "Hi"), "tokenizer.json is missing"),
+        (("quantize", folders.MODELOPT, tmp_path / "out"), "already quantized"),
+        (("quantize", dense, tmp_path), "never replaced"),
+    ]:
+        status, _, message = run(*arguments)
+        assert status == 1 and cause in message and message.count("\n") == 1
+
+
+def test_info_names_the_device(run):
+    status, text, _ = run("info")
+    assert status == 0 and jax.devices()[0].device_kind in text and "M = 4096" in text
+
+
+@pytest.mark.gpu
+def test_info_checks_each_kernel_and_notices_a_wrong_one(run, monkeypatch):
+    status, text, _ = run("info", "--check")
+    assert status == 0 and "ok     matmul (gemv)" in text and "ok     quantize (mse)" in text
+
+    def spoiled(*operands, **options):
+        return nvfp4.matmul(*operands, **options).at[0, 0].add(9 * (options.get("implementation") == "gemv"))
+
+    monkeypatch.setattr(_check, "matmul", spoiled)
+    status, text, _ = run("info", "--check")
+    assert status == 1 and re.findall("FAILED (.*):", text) == ["matmul (gemv)"]
