@@ -13,11 +13,13 @@ from jax_nvfp4._format import specification
 from jax_nvfp4._format.array import NVFP4Array, block_count
 from jax_nvfp4._ops.quantize import quantize
 from jax_nvfp4._swap.layout import Layout
+from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.placement import Placement, is_concrete
 
 LEAVES = ("codes", "block_scales", "scale_bits")
 
 
+@default_modes()
 def largest_magnitudes(path: str, kernel: Any, layout: Layout) -> np.ndarray | None:
     """Each matrix's largest magnitude, if the values are known. Raises if one is not finite."""
     if not is_concrete(kernel):
@@ -29,6 +31,7 @@ def largest_magnitudes(path: str, kernel: Any, layout: Layout) -> np.ndarray | N
     return largest
 
 
+@default_modes()
 def convert(
     kernel: Any, layout: Layout, method: str, largest: np.ndarray | None = None
 ) -> tuple[NVFP4Array, float | None]:

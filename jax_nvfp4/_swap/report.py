@@ -2,9 +2,12 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
+
+_REASONS_SHOWN = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +74,14 @@ class Report:
             f"{format_bytes(self.bytes_before)} -> {format_bytes(self.bytes_after)}"
         )
         return "\n".join(line.rstrip() for line in (*lines, total, self.note) if line)
+
+
+def nothing_packed(lines: Iterable[LayerReport]) -> ValueError:
+    """Makes the error of a swap that would pack nothing. It gives the first layers' reasons."""
+    reasons = [f"\n  {line.path or '(the model)'}: {line.note}" for line in lines]
+    more = f"\n  and {len(reasons) - _REASONS_SHOWN} more" if len(reasons) > _REASONS_SHOWN else ""
+    found = "".join(reasons[:_REASONS_SHOWN]) + more or " The model holds no matrix of weights."
+    return ValueError(f"Nothing would be packed in NVFP4.{found}")
 
 
 def tree_bytes(tree: Any) -> int:

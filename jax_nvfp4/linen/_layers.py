@@ -17,6 +17,7 @@ from jax_nvfp4._swap import contraction
 from jax_nvfp4._swap.contraction import Equation
 from jax_nvfp4._swap.conversion import LEAVES
 from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
+from jax_nvfp4._swap.modes import zero
 from jax_nvfp4.linen._variables import COLLECTION, KernelBox, pack
 
 _STOCK_CALLS = tuple(inspect.unwrap(layer.__call__) for layer in (nn.Dense, nn.DenseGeneral, nn.Einsum))
@@ -52,7 +53,7 @@ class Dense(nn.Module):
         bias = (
             self.param("bias", self.bias_init, (self.features,), self.param_dtype) if self.use_bias else None
         )
-        x, _, _ = nn.dtypes.promote_dtype(inputs, np.zeros((), self.param_dtype), bias, dtype=self.dtype)
+        x, _, _ = nn.dtypes.promote_dtype(inputs, zero(self.param_dtype), bias, dtype=self.dtype)
         weight = NVFP4Array(*(leaves[leaf] for leaf in LEAVES), dtype=self.param_dtype)
         return matmul(x, weight.T, bias, quantize_x=self.quantize_x)
 
@@ -86,7 +87,7 @@ def _call(layer: Any, box: KernelBox, inputs: jax.Array, einsum_str: str | None 
     bias = meta.unbox(layer.get_variable("params", "bias")) if layer.use_bias else None
     if layer.use_bias and bias is None:
         raise ValueError(f"The variables have no bias for {'.'.join(layer.path) or 'the model'} in 'params'.")
-    x, _, _ = layer.promote_dtype(inputs, np.zeros((), box.weight.dtype), bias, dtype=layer.dtype)
+    x, _, _ = layer.promote_dtype(inputs, zero(box.weight.dtype), bias, dtype=layer.dtype)
     options: dict[str, Any] = {
         "quantize_x": box.quantize_x,
         "preferred_element_type": getattr(layer, "preferred_element_type", None),

@@ -12,8 +12,9 @@ from flax import traverse_util
 from jax_nvfp4._format.specification import METHODS
 from jax_nvfp4._format.validation import check_option
 from jax_nvfp4._swap.conversion import largest_magnitudes
+from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns, Selection
-from jax_nvfp4._swap.report import LayerReport, Report, tree_bytes
+from jax_nvfp4._swap.report import LayerReport, Report, nothing_packed, tree_bytes
 from jax_nvfp4.linen._layers import run_packed
 from jax_nvfp4.linen._survey import survey
 from jax_nvfp4.linen._variables import (
@@ -74,6 +75,7 @@ class _Plan:
         return type(dense.__name__, (dense,), methods | facts)(**fields | {"parent": None})
 
 
+@default_modes()
 def quantize_model(
     module: nn.Module,
     variables: Mapping[str, Any],
@@ -139,6 +141,8 @@ def quantize_model(
         if path in swaps:
             line = dataclasses.replace(line, bytes_after=facts[path][0], method=method, error=facts[path][1])
         lines.append(line)
+    if not plan.swaps:
+        raise nothing_packed(lines)
     if earlier.swaps and not swaps and plan.quantize_x == earlier.quantize_x:
         return module, packed
     swapped = plan.module_like(module, Report((*getattr(module, "nvfp4_report", Report(())).swapped, *lines)))

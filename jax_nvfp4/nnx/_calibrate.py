@@ -1,26 +1,21 @@
 """Calibration of an NNX model: a copy of it is traced with kernels that pause."""
 
-import itertools
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
+from jax_nvfp4._swap.calibration.batches import collect, in_groups, trace
 from jax_nvfp4._swap.calibration.calibrator import Calibrator, Layer, Outcome, replicated
-from jax_nvfp4._swap.calibration.pausing import Program, pause
+from jax_nvfp4._swap.calibration.pausing import pause
 from jax_nvfp4._swap.contraction import over_batch
 from jax_nvfp4._swap.placement import is_concrete
-from jax_nvfp4._swap.report import format_bytes
 from jax_nvfp4.nnx._kernel import Kernel, Packed
 from jax_nvfp4.nnx._layers import DenseExperts
 from jax_nvfp4.nnx._survey import Target, survey
-
-# What tracing raises where Python code needs an array's values, or a batch holds something that is no array.
-_UNTRACEABLE = (TypeError, jax.errors.NonConcreteBooleanIndexError, jax.errors.UnexpectedTracerError)
 
 
 class _PausingKernel(Kernel):
@@ -70,14 +65,7 @@ def calibrate(
     """
     if not all(is_concrete(target.kernel.get_value()) for target in largest):
         raise ValueError("Calibration needs the model's weights, but this one is abstract or traced.")
-    if (isinstance(batches, jax.Array | np.ndarray) and batches.ndim < 2) or isinstance(batches, str | dict):
-        raise TypeError(
-            "calibration takes an iterable of batches for model(batch). Put a single one in a list."
-        )
-    remaining = iter(batches)
-    first = list(itertools.islice(remaining, 1))
-    if not first:
-        raise ValueError("calibration holds no batch. A generator is empty after its first use.")
+    batches = collect(batches, memory)
 
     layers = {
         t: Layer(
@@ -85,78 +73,42 @@ def calibrate(
         )
         for t in largest
     }
-    finished = itertools.count(1)
+    finished: set[Layer] = set()
 
     def on_quantized(layer: Layer) -> None:
-        if progress and len(layer.done) == layer.largest.size:
-            progress(next(finished), len(layers), layer.path)
+        if progress and len(layer.done) == layer.largest.size and layer not in finished:
+            finished.add(layer)
+            progress(len(finished), len(layers), layer.path)
 
     try:
-        calibrator = Calibrator(memory, on_quantized)
-        note = _run(model, set(layers.values()), calibrator, first[0], remaining, memory)
-        calibrator.finish()
+        note = _run(model, set(layers.values()), Calibrator(memory, on_quantized), batches, memory)
         return {target: outcome for target, layer in layers.items() if (outcome := layer.outcome())}, note
     finally:
         for layer in layers.values():  # The model's own jit caches may keep these objects.
             layer.kernel = layer.answer = None
 
 
-def _run(
-    model: Any, layers: set[Layer], calibrator: Calibrator, first: Any, rest: Iterator[Any], memory: int
-) -> str:
-    copy = _Copy(model, layers)
-    batches = itertools.chain([first], rest)
-    try:
-        if hidden := copy.program(first).hidden:
-            copy = _Copy(model, layers - hidden)
-    except _UNTRACEABLE:
-        copy.traceable = False
-    if not copy.traceable:
-        for layer in layers:
-            layer.answer = calibrator.answer
-        count = sum(1 for _ in map(copy.run_eagerly, batches))
-        return f"Calibrated on {count} batches, one at a time: the model cannot be traced."
-
-    taken: list[tuple[Program, list[Any]]] = []
-    held, note = 0, ""
-    for batch in batches:
-        program = copy.program(batch)
-        held += 2 * program.held_bytes
-        if taken and held > memory:
-            note = f" More would hold over {format_bytes(memory)}: raise calibration_memory to use the rest."
-            warnings.warn(f"Calibration uses only the first {len(taken)} batches.{note}", stacklevel=4)
-            break
-        # A loader may refill one buffer for every batch.
-        leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in jax.tree.leaves(batch)]
-        taken.append((program, [*jax.tree.leaves(copy.state), *leaves]))
-    calibrator.run_together(taken)
-    return f"Calibrated on {len(taken)} batches.{note}"
+def _run(model: Any, layers: set[Layer], calibrator: Calibrator, batches: Sequence[Any], memory: int) -> str:
+    forward, state = _with_pausing_kernels(model, layers)
+    traced = trace(forward, state, batches)
+    if traced is None:
+        calibrator.run_eagerly(functools.partial(forward, state), batches, layers)
+        how = ", one at a time: the model cannot be traced"
+    elif hidden := set().union(*(program.hidden for program, _ in traced)):
+        return _run(model, layers - hidden, calibrator, batches, memory)
+    else:
+        groups = in_groups(traced, memory)
+        calibrator.run_traced(groups)
+        how = f", in {len(groups)} groups that each fit calibration_memory" if len(groups) > 1 else ""
+    passes = f" It took {calibrator.passes} passes." if calibrator.passes > 1 else ""
+    return f"Calibrated on {len(batches)} batches{how}.{passes}"
 
 
-class _Copy:
-    """The model with pausing kernels. Calling it changes none of the original's state."""
-
-    def __init__(self, model: Any, layers: set[Layer]):
-        copy, by_path = nnx.clone(model, graph=True), {layer.path: layer for layer in layers}
-        for target in survey(copy):
-            if target.path in by_path:
-                target.install(_PausingKernel(by_path[target.path]))
-        self.graphdef, self.state = nnx.split(copy, graph=True)
-        self.traceable = True
-        self._programs: dict[Any, Program] = {}
-
-    def program(self, batch: Any) -> Program:
-        leaves, structure = jax.tree.flatten(batch)
-        key = structure, tuple(map(jax.typeof, leaves))
-        if key not in self._programs:
-            self._programs[key] = Program(
-                jax.make_jaxpr(lambda *args: self._forward(*args))(self.state, batch)
-            )
-        return self._programs[key]
-
-    def run_eagerly(self, batch: Any) -> None:
-        with jax.disable_jit():
-            self._forward(self.state, batch)
-
-    def _forward(self, state: Any, batch: Any) -> None:
-        nnx.merge(self.graphdef, state, copy=True)(batch)
+def _with_pausing_kernels(model: Any, layers: set[Layer]) -> tuple[Callable[[Any, Any], None], Any]:
+    """Returns `forward(state, batch)` and the state of a copy. Calling it changes nothing in `model`."""
+    copy, by_path = nnx.clone(model, graph=True), {layer.path: layer for layer in layers}
+    for target in survey(copy):
+        if target.path in by_path:
+            target.install(_PausingKernel(by_path[target.path]))
+    graphdef, state = nnx.split(copy, graph=True)
+    return lambda state, batch: nnx.merge(graphdef, state, copy=True)(batch), state

@@ -1,5 +1,6 @@
 """What takes the place of a layer's dense kernel."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -134,7 +135,7 @@ class PackedKernel(Kernel):
         bits = self.input_scale_bits.get_value()
         if isinstance(bits, jax.ShapeDtypeStruct) or (is_concrete(bits) and not np.any(bits)):
             return None
-        return _floats(bits)[..., 0]
+        return _floats(bits).squeeze(-1)
 
     @property
     def pre_quant_scale(self) -> jax.Array | None:
@@ -149,31 +150,12 @@ class PackedKernel(Kernel):
             self.swizzled_scales, self.swizzled_for = Packed(weight.swizzled_scales), weight.swizzled_for
 
     def multiply(self, x: jax.Array, bias: jax.Array | None, out_dtype: Any = None) -> jax.Array:
-        def one(x: jax.Array, bias: Any, w: NVFP4Array, scale: Any, pre: Any, a: Any, b: Any) -> jax.Array:
-            y = matmul(
-                x if pre is None else (x * pre).astype(x.dtype),
-                w.T,
-                bias,
-                quantize_x=bool(self.quantize_x),
-                input_scale=scale,
-                preferred_element_type=out_dtype,
-            )
-            return y if a is None else y + _low_rank(x, a, b * self.lora_scale).astype(y.dtype)
-
-        scales = self._static_scale(), self.pre_quant_scale
+        one = functools.partial(_multiply, bool(self.quantize_x), self.lora_scale, out_dtype)
         adapter = _value(self.lora_a), _value(self.lora_b)
-        return over_batch(one, self.layout)(x, bias, self._unstacked(), *scales, *adapter)
+        return over_batch(one, self.layout)(x, bias, self._unstacked(), *self._input_scales(), *adapter)
 
     def multiply_groups(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
-        def per_row(values: Any) -> Any:
-            return None if values is None else jnp.repeat(values, group_sizes, 0, total_repeat_length=len(x))
-
-        if self.pre_quant_scale is not None:
-            x = (x * per_row(self.pre_quant_scale)).astype(x.dtype)
-        if self.quantize_x:
-            scale = per_row(self._static_scale())
-            x = fake_quantize(x, axis=-1, method="absmax", scale=scale, per_row=scale is None)
-        return ragged_dot(x, self._unstacked().T, group_sizes)
+        return _multiply_groups(self.quantize_x, x, group_sizes, self._unstacked(), *self._input_scales())
 
     def rows(self, indices: jax.Array, dtype: Any) -> jax.Array:
         # An index out of range reads all ones, which as a row's scale is NaN: the dense layer's answer.
@@ -196,8 +178,12 @@ class PackedKernel(Kernel):
     def dense(self) -> jax.Array:
         return self.layout.unfold(self.matrices().astype(self.dtype))
 
-    def _static_scale(self) -> jax.Array | None:
-        return _floats(self.input_scale_bits.get_value())[..., 0] if self.quantize_x == "static" else None
+    def _input_scales(self) -> tuple[jax.Array | None, jax.Array | None]:
+        """Returns the static `input_scale` if it is in use, and `pre_quant_scale`."""
+        static = self.quantize_x == "static"
+        return _floats(self.input_scale_bits.get_value()).squeeze(
+            -1
+        ) if static else None, self.pre_quant_scale
 
     def _unstacked(self) -> NVFP4Array:
         weight = self.weight
@@ -207,6 +193,54 @@ class PackedKernel(Kernel):
                 "maps or scans over `nnx.Param`, it must do the same over `jax_nvfp4.nnx.Packed`."
             )
         return weight
+
+
+# These are jitted so that an eager call moves no constant to the device, which a transfer guard forbids.
+
+
+@jax.jit(static_argnums=(0, 1, 2), inline=True)
+def _multiply(
+    quantize_x: bool,
+    lora_scale: float,
+    out_dtype: Any,
+    x: jax.Array,
+    bias: jax.Array | None,
+    weight: NVFP4Array,
+    input_scale: jax.Array | None,
+    pre_quant_scale: jax.Array | None,
+    lora_a: Any,
+    lora_b: Any,
+) -> jax.Array:
+    y = matmul(
+        x if pre_quant_scale is None else _scaled(x, pre_quant_scale),
+        weight.T,
+        bias,
+        quantize_x=quantize_x,
+        input_scale=input_scale,
+        preferred_element_type=out_dtype,
+    )
+    return y if lora_a is None else y + _low_rank(x, lora_a, lora_b * lora_scale).astype(y.dtype)
+
+
+@jax.jit(static_argnums=0, inline=True)
+def _multiply_groups(
+    quantize_x: QuantizeX,
+    x: jax.Array,
+    group_sizes: jax.Array,
+    weight: NVFP4Array,
+    input_scale: jax.Array | None,
+    pre_quant_scale: jax.Array | None,
+) -> jax.Array:
+    def per_row(values: Any) -> Any:
+        return None if values is None else jnp.repeat(values, group_sizes, 0, total_repeat_length=len(x))
+
+    if pre_quant_scale is not None:
+        x = _scaled(x, per_row(pre_quant_scale))
+    if quantize_x:
+        x = fake_quantize(
+            x, axis=-1, method="absmax", scale=per_row(input_scale), per_row=input_scale is None
+        )
+    return ragged_dot(x, weight.T, group_sizes)
 
 
 def low_rank_update(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -224,6 +258,11 @@ def _bits(values: Any, shape: tuple[int, ...]) -> jax.Array:
 
 def _floats(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def _scaled(x: jax.Array, scale: jax.Array) -> jax.Array:
+    """Multiplies in float32, with no implicit promotion of rank or dtype."""
+    return (x.astype(jnp.float32) * lax.broadcast_to_rank(scale, x.ndim)).astype(x.dtype)
 
 
 def _low_rank(x: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from flax.nnx.nn import dtypes
 from jax import lax
@@ -20,6 +19,7 @@ from jax_nvfp4._swap import contraction
 from jax_nvfp4._swap.contraction import Equation
 from jax_nvfp4._swap.conversion import convert, largest_magnitudes
 from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
+from jax_nvfp4._swap.modes import default_modes, zero
 from jax_nvfp4.nnx._kernel import Kernel, PackedKernel
 
 _expert_init = nnx.initializers.lecun_normal(batch_axis=0)
@@ -62,7 +62,7 @@ class Experts(DenseExperts):
         _quantize_layer(self, method)
 
     def __call__(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
-        x, _ = dtypes.promote_dtype((x, np.zeros((), self.kernel.dtype)), dtype=self.dtype)
+        x, _ = dtypes.promote_dtype((x, zero(self.kernel.dtype)), dtype=self.dtype)
         return self.kernel.multiply_groups(x, group_sizes)
 
 
@@ -131,7 +131,7 @@ class Embed(nnx.Embed):
         return lookup(self.embedding, indices)
 
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
-        query, _ = self.promote_dtype((query, np.zeros((), self.embedding.dtype)), dtype=self.dtype)
+        query, _ = self.promote_dtype((query, zero(self.embedding.dtype)), dtype=self.dtype)
         return _resharded(self.embedding.multiply(query, None), out_sharding)
 
 
@@ -235,6 +235,7 @@ def required_layout(layer: nnx.Module) -> Layout:
         raise ValueError(f"This {type(layer).__name__} cannot be quantized: {reason}.") from None
 
 
+@default_modes()
 def _quantize_layer(layer: nnx.Module, method: str) -> None:
     check_option("method", method, METHODS)
     if not is_quantized(layer):
@@ -247,7 +248,7 @@ def _quantize_layer(layer: nnx.Module, method: str) -> None:
 def _operands(layer: Any, inputs: jax.Array) -> tuple[jax.Array, jax.Array | None]:
     """The input in the dtype that the dense layer would compute in. The matmul reads the bias as it is."""
     bias = None if layer.bias is None else layer.bias[...]
-    x, _, _ = layer.promote_dtype((inputs, np.zeros((), layer.kernel.dtype), bias), dtype=layer.dtype)
+    x, _, _ = layer.promote_dtype((inputs, zero(layer.kernel.dtype), bias), dtype=layer.dtype)
     return x, bias
 
 

@@ -12,14 +12,16 @@ from jax_nvfp4._format.specification import METHODS, second_level_scale
 from jax_nvfp4._format.validation import check_option
 from jax_nvfp4._swap.calibration.calibrator import Outcome
 from jax_nvfp4._swap.conversion import convert, largest_magnitudes
+from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns
-from jax_nvfp4._swap.report import LayerReport, Report, tree_bytes
+from jax_nvfp4._swap.report import LayerReport, Report, nothing_packed, tree_bytes
 from jax_nvfp4.nnx._calibrate import calibrate
 from jax_nvfp4.nnx._kernel import PackedKernel, QuantizeX
 from jax_nvfp4.nnx._survey import Target, survey
 from jax_nvfp4.nnx._weights import apply_options
 
 
+@default_modes()
 def quantize_model(
     model: Any,
     *,
@@ -45,8 +47,8 @@ def quantize_model(
         exclude: Layers to leave dense, whatever `include` says.
         method: "mse" or "absmax". With `calibration`, it serves the layers that got too little data.
         calibration: Batches for `model(batch)`. Turns on GPTQ, and records each layer's `input_scale`.
-        calibration_memory: The bytes of activations that calibration may hold. Batches past it are not
-            used, with a warning.
+        calibration_memory: The bytes of activations that calibration may hold, and those of statistics. With
+            less it takes more passes over the batches.
         share_scales: Groups of sibling layers' names, such as `("q_proj", "k_proj", "v_proj")`, that get one
             second-level scale.
         quantize_x, prepack: As for `configure`.
@@ -54,12 +56,17 @@ def quantize_model(
 
     Returns:
         A report that prints as a table.
+
+    Raises:
+        ValueError: No selected layer can be packed, or is packed already.
     """
     check_option("method", method, METHODS)
     check_option("quantize_x", quantize_x, (False, True, "static"))
     targets = survey(model, include, exclude)
     lines = {t: LayerReport.of_skipped(t.path, _stored(t), t.reason_to_skip or "") for t in targets}
     chosen = [target for target in targets if not target.reason_to_skip]
+    if not chosen and not any(isinstance(t.kernel, PackedKernel) and not t.unselected for t in targets):
+        raise nothing_packed(lines.values())
     largest = {t: largest_magnitudes(t.path, t.kernel.get_value(), t.layout) for t in chosen}
     _share(largest, share_scales, targets)
 

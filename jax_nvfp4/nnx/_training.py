@@ -12,13 +12,16 @@ from jax_nvfp4._format.validation import check_option
 from jax_nvfp4._ops.fake_quantize import fake_quantize
 from jax_nvfp4._swap.conversion import LEAVES, convert, largest_magnitudes
 from jax_nvfp4._swap.layout import UnsupportedLayerError
+from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns
+from jax_nvfp4._swap.report import LayerReport, nothing_packed
 from jax_nvfp4.nnx._kernel import PackedKernel, low_rank_update
 from jax_nvfp4.nnx._layers import DenseExperts, Linear, dense_class, is_quantized
 from jax_nvfp4.nnx._survey import Target, Visit, survey, walk
 from jax_nvfp4.nnx._weights import packed_targets
 
 
+@default_modes()
 def add_lora(
     model: Any,
     rank: int,
@@ -49,9 +52,10 @@ def add_lora(
         a = jax.random.normal(rngs.params(), (*leading, k, rank), param_dtype) / math.sqrt(k)
         kernel.lora_a = nnx.LoRAParam(a)
         kernel.lora_b = nnx.LoRAParam(jnp.zeros((*leading, rank, n), param_dtype))
-        kernel.lora_scale = 1.0 if alpha is None else alpha / rank
+        kernel.lora_scale = 1.0 if alpha is None else float(alpha) / rank
 
 
+@default_modes()
 def merge_lora(model: Any, *, method: str | None = "mse") -> None:
     """Adds each adapter to its NVFP4 base and removes it, in place.
 
@@ -95,7 +99,12 @@ def fake_quantize_model(
     the model's own, so dropout and batch statistics advance as usual.
     """
     view = nnx.clone(model, variables=False)
-    for target in survey(view, include, exclude):
+    targets = survey(view, include, exclude)
+    if all(target.reason_to_skip for target in targets):
+        raise nothing_packed(
+            LayerReport.of_skipped(t.path, t.kernel, t.reason_to_skip or "") for t in targets
+        )
+    for target in targets:
         if not target.reason_to_skip:
             matrices = fake_quantize(target.layout.fold(target.kernel[...]), axis=-1, method=method)
             target.install(nnx.Param(target.layout.unfold(matrices)))

@@ -9,6 +9,7 @@ from flax import nnx
 
 from jax_nvfp4._format.array import NVFP4Array, check_array
 from jax_nvfp4._format.validation import check_given_scale, check_option, holds
+from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.placement import is_concrete
 from jax_nvfp4.nnx._kernel import PackedKernel, QuantizeX
@@ -16,6 +17,7 @@ from jax_nvfp4.nnx._layers import DenseExperts, install, is_quantized, kernel_of
 from jax_nvfp4.nnx._survey import Target, survey
 
 
+@default_modes()
 def set_weight(
     layer: nnx.Module,
     weight: NVFP4Array,
@@ -76,6 +78,7 @@ def get_weight(layer: nnx.Module) -> NVFP4Array:
     return kernel.weight
 
 
+@default_modes()
 def configure(
     model: Any,
     *,

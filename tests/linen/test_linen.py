@@ -164,6 +164,8 @@ def test_abstract_variables_patterns_and_reasons():
     }
     with pytest.raises(ValueError, match="matches no layer"):
         linen4.quantize_model(module, variables, X, include="nothing")
+    with pytest.raises(ValueError, match=r"Nothing would be packed(.|\n)*odd number of inputs"):
+        linen4.quantize_model(module, variables, X, include="odd")
 
 
 @pytest.mark.parametrize("quantize_x", [False, True])

@@ -110,7 +110,8 @@ def test_code_that_reads_the_kernel_is_right_and_warned():
 
 def test_embedding_and_its_tied_head():
     model = layer(nnx.Embed, D, D)
-    assert "only if included" in nnx4.quantize_model(model).skipped[0].note
+    with pytest.raises(ValueError, match="only if included"):
+        nnx4.quantize_model(model)
     dense = nnx.clone(model)
     dense.embedding.set_value(rounded(dense.embedding[...], (1,)))
     nnx4.quantize_model(model, include="*")

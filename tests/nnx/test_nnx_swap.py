@@ -50,7 +50,6 @@ def test_report():
         ({"include": "layers/1?/up"}, ["layers.10.up"]),
         ({"include": ["0.up", re.compile(r"\.2\.d")]}, ["layers.0.up", "layers.2.down"]),
         ({"include": "*.[34].*", "exclude": ["down"]}, ["layers.3.up", "layers.4.up"]),
-        ({"include": []}, []),
     ],
 )
 def test_patterns(patterns, expected):
@@ -66,6 +65,9 @@ def test_patterns(patterns, expected):
         ({"method": "best"}, "method must be"),
         ({"share_scales": [("up", "gate")]}, "share_scales"),
         ({}, "up hold NaN"),
+        ({"include": []}, "Nothing would be packed"),
+        ({"exclude": "*"}, r"Nothing would be packed(.|\n)*up: excluded by"),
+        ({"quantize_x": "no"}, "quantize_x must be"),
     ],
 )
 def test_a_failed_swap_changes_nothing(options, message):
@@ -131,7 +133,8 @@ class Sharing(nnx.Module):
 def test_shared_weights_stay_shared():
     model = build(Sharing)
     dense = twin(model)
-    assert not nnx4.quantize_model(model, exclude="again.same.0.down").swapped
+    with pytest.raises(ValueError, match="excluded by"):
+        nnx4.quantize_model(model, exclude="again.same.0.down")
     assert len(nnx4.quantize_model(model).layers) == 1
     assert model.first.up.kernel is model.first.down.kernel
     assert_close(call(model, normal(3, D)), call(dense, normal(3, D)))
@@ -139,6 +142,7 @@ def test_shared_weights_stay_shared():
 
 class Awkward(nnx.Module):
     def __init__(self, rngs):
+        self.plain = nnx.Linear(D, D, rngs=rngs)
         self.odd = nnx.Linear(3, D, rngs=rngs)
         self.complex = nnx.Linear(D, D, param_dtype=jnp.complex64, rngs=rngs)
         self.hooked = nnx.Linear(D, D, dot_general=lambda *args, **kwargs: None, rngs=rngs)
@@ -155,7 +159,7 @@ class Awkward(nnx.Module):
 
 def test_each_skipped_layer_has_its_reason():
     report = nnx4.quantize_model(abstract(Awkward), include="*")
-    assert {line.path: line.note for line in report.layers} == {
+    assert {line.path: line.note for line in report.skipped} == {
         "alias": "Awkward uses alias directly",
         "complex": "its dtype is complex64",
         "conv": "Conv has no NVFP4 form",
@@ -166,6 +170,14 @@ def test_each_skipped_layer_has_its_reason():
         "summed": "its equation 'bk,kn->b' sums an axis of one operand alone",
         "table": "Awkward uses table directly",
     }
+
+
+@pytest.mark.parametrize("swap", [nnx4.quantize_model, nnx4.fake_quantize_model])
+def test_a_swap_that_packs_nothing_is_an_error(swap):
+    with pytest.raises(ValueError, match="conv: Conv has no NVFP4 form"):
+        swap(abstract(Awkward), exclude="plain")
+    with pytest.raises(ValueError, match="no matrix of weights"):
+        swap(nnx.LayerNorm(D, rngs=nnx.Rngs(0)))
 
 
 def test_siblings_share_a_second_level_scale():

@@ -3,13 +3,16 @@
 Every batch runs twice: through the dense model, and through the model as quantized so far. When all runs wait
 at a layer, its statistics are complete, so it is quantized and they are dropped. The whole calibration costs
 two forward passes, and holds one layer's Hessian at a time.
+
+Where the batches cannot all run at once, or a layer is called again later, its statistics are held until its
+last call. Layers whose statistics find no room wait for another pass, so every batch counts for every layer.
 """
 
 import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,8 +24,9 @@ from jax_nvfp4._format import specification
 from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._ops.dequantize import dequantize
 from jax_nvfp4._ops.quantize import quantize
+from jax_nvfp4._swap.calibration.batches import Traced
 from jax_nvfp4._swap.calibration.gptq import Statistics, accumulate, gptq
-from jax_nvfp4._swap.calibration.pausing import Call, Program, Run
+from jax_nvfp4._swap.calibration.pausing import Call, Run
 from jax_nvfp4._swap.conversion import relative_error
 from jax_nvfp4._swap.layout import Layout
 
@@ -101,29 +105,65 @@ class Layer:
         )
 
 
-class Calibrator:
-    """Gathers statistics and quantizes layers.
+# A layer, and the first of the matrices that a call multiplies by.
+Site = tuple[Layer, int]
 
-    A layer that one batch calls several times keeps its statistics until its last call. Once those of all
-    such layers fill `memory` bytes, a layer is quantized from what it has seen.
+
+class Calibrator:
+    """Gathers statistics and quantizes layers, holding at most `memory` bytes of statistics, or one layer's.
+
+    Attributes:
+        passes: How many times the batches have gone through the model.
     """
 
     def __init__(self, memory: int, on_quantized: Callable[[Layer], None]):
         self._memory, self._on_quantized = memory, on_quantized
-        self._held: dict[tuple[Layer, int], Statistics] = {}
-        self._seen: collections.Counter[tuple[Layer, int]] = collections.Counter()
-        self._expected: dict[Layer, float] = collections.defaultdict(float)
+        self.passes = 0
+        self._expected: dict[Layer, float] = {}  # Calls of each matrix, if those of a stack are used alike.
+        self._overused: set[Site] = set()  # Matrices that turned out to have more calls than that.
+        # These three describe the current pass.
+        self._seen: collections.Counter[Site] = collections.Counter()
+        self._held: dict[Site, list[Statistics]] = {}
+        self._postponed: set[Site] = set()
 
-    def run_together(self, batches: Sequence[tuple[Program, Sequence[Any]]]) -> None:
-        """Runs each program on its arguments, until every layer in them is quantized."""
-        for program, _ in batches:
+    def run_traced(self, groups: Sequence[Sequence[Traced]]) -> None:
+        """Quantizes every layer that the batches reach. The batches of a group run together."""
+        calls: dict[Layer, float] = collections.defaultdict(float)
+        for program, _ in itertools.chain.from_iterable(groups):
             for layer, count in program.calls.items():
-                self._expected[layer] += count * layer.per_call / layer.largest.size
+                calls[layer] += count
+        self._expected = {layer: n * layer.per_call / layer.largest.size for layer, n in calls.items()}
+        self._run_passes(self._run_together, groups)
+
+    def run_eagerly(self, forward: Callable[[Any], Any], batches: Sequence[Any], layers: set[Layer]) -> None:
+        """Serves a model that cannot be traced, and so runs one batch at a time, dense throughout."""
+
+        def answer(call: Call) -> jax.Array:
+            with jax.disable_jit(False):
+                self._observe((call.layer, call.index), [(call, None)])
+                return _multiply(call, call.layer.matrices(call.index, call.layer.per_call))
+
+        self._expected = dict.fromkeys(layers, math.inf)
+        for layer in layers:
+            layer.answer = answer
+        self._run_passes(jax.disable_jit()(forward), batches)
+
+    def _run_passes(self, run: Callable[[Any], Any], items: Sequence[Any]) -> None:
+        while not self.passes or self._postponed:
+            self.passes += 1
+            self._seen.clear()
+            self._postponed.clear()
+            for item in items:
+                run(item)
+            for site in list(self._held):
+                self._quantize(site, self._held.pop(site))
+
+    def _run_together(self, batches: Sequence[Traced]) -> None:
         pairs = [(_Stream(program.run(*args)), _Stream(program.run(*args))) for program, args in batches]
         streams = [stream for pair in pairs for stream in pair]
         while site := next((stream.site for stream in streams if stream.site), None):
             self._observe(
-                *site, [(z.call, x.call if x.site == site else None) for z, x in pairs if z.site == site]
+                site, [(z.call, x.call if x.site == site else None) for z, x in pairs if z.site == site]
             )
             if all(len(layer.done) == layer.largest.size for layer in self._expected):
                 break
@@ -133,33 +173,46 @@ class Calibrator:
                     if pair[side].site == site:
                         pair[side].resume(_multiply(pair[side].call, matrices))
 
-    def answer(self, call: Call) -> jax.Array:
-        """Serves a model that cannot be traced, and so runs one batch at a time, dense throughout."""
-        self._expected[call.layer] = math.inf
-        self._observe(call.layer, call.index, [(call, None)])
-        return _multiply(call, call.layer.matrices(call.index, call.layer.per_call))
-
-    def finish(self) -> None:
-        for layer, index in list(self._held):
-            layer.quantize(index, self._held.pop((layer, index)))
-            self._on_quantized(layer)
-
-    def _observe(self, layer: Layer, first: int, calls: list[tuple[Call, Call | None]]) -> None:
-        if first in layer.done or not calls:
+    def _observe(self, site: Site, calls: list[tuple[Call, Call | None]]) -> None:
+        layer, first = site
+        if not calls or site in self._postponed:
             return
-        self._seen[layer, first] += len(calls)
-        held = sum(2 * statistics.hessian.nbytes for statistics in self._held.values())
-        needed = 8 * layer.per_call * layer.layout.k**2
-        full = (layer, first) not in self._held and held + needed > self._memory
-        for index in range(first, first + layer.per_call):
-            statistics = self._held.pop((layer, index), None) or Statistics.empty(layer.layout.k)
-            for z, x in _inputs(calls, index - first):
+        if first in layer.done:
+            if site in self._seen:  # It was quantized in this very pass, without these calls.
+                for index in range(first, first + layer.per_call):
+                    del layer.done[index]
+                self._overused.add(site)
+                self._postponed.add(site)
+            return
+        self._seen[site] += len(calls)
+        complete = site not in self._overused and self._seen[site] >= self._expected[layer]
+        if not complete and site not in self._held and not self._has_room(layer):
+            self._postponed.add(site)
+            return
+        earlier = self._held.pop(site, None)
+
+        def updated(expert: int) -> Statistics:
+            statistics = earlier[expert] if earlier else Statistics.empty(layer.layout.k)
+            for z, x in _inputs(calls, expert):
                 statistics = accumulate(statistics, z, x)
-            if full or self._seen[layer, first] >= self._expected[layer]:
-                layer.quantize(index, statistics)
-                self._on_quantized(layer)
-            else:
-                self._held[layer, index] = statistics
+            return statistics
+
+        # Lazily, so that a complete layer of experts holds one expert's statistics at a time.
+        statistics = map(updated, range(layer.per_call))
+        if complete:
+            self._quantize(site, statistics)
+        else:
+            self._held[site] = list(statistics)
+
+    def _has_room(self, layer: Layer) -> bool:
+        layers = [layer, *(held for held, _ in self._held)]
+        return not self._held or sum(8 * x.per_call * x.layout.k**2 for x in layers) <= self._memory
+
+    def _quantize(self, site: Site, statistics: Iterable[Statistics]) -> None:
+        layer, first = site
+        for index, of_matrix in enumerate(statistics, first):
+            layer.quantize(index, of_matrix)
+        self._on_quantized(layer)
 
 
 class _Stream:
