@@ -1,9 +1,8 @@
-"""A compact NNX decoder for Llama, Qwen3 and Qwen3-MoE, and what it takes to run, convert and judge one."""
+"""An NNX decoder for several model families, with loading, generation, evaluation and saving."""
 
-from jax_nvfp4.models._attention import Cache
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._convert import quantize_checkpoint
-from jax_nvfp4.models._decoder import Decoder
+from jax_nvfp4.models._decoder import Cache, Decoder
 from jax_nvfp4.models._fill import fill
 from jax_nvfp4.models._generate import generate, stream
 from jax_nvfp4.models._load import load

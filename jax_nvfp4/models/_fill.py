@@ -56,25 +56,25 @@ def fill(
         CheckpointError: A tensor is missing, has the wrong shape, or would change the result and is unused.
     """
     rename = names if callable(names) else _wildcard_mapping(names or {})
-    fill_from(model, Checkpoint(path_or_repo), rename, ignore, progress)
+    checkpoint = Checkpoint(path_or_repo)
+    selection = Selection.of(None, ignore, list(checkpoint))
+    fill_from(model, checkpoint, rename, lambda name: bool(selection.reason_to_skip([name])), progress)
 
 
 def fill_from(
     model: nnx.Module,
     checkpoint: Checkpoint,
     rename: Callable[[str], Source],
-    ignore: Patterns,
+    may_stay_unused: Callable[[str], bool],
     progress: bool,
 ) -> None:
+    """Does the work of `fill`, on an open checkpoint."""
     loads = [_Load.plan(slot, checkpoint) for slot in slots_of(model, rename)]
     used = {name for load in loads for name in load.names}
-    selection = Selection.of(None, ignore, list(checkpoint))
     unused = [
         name
         for name in checkpoint
-        if name not in used
-        and split_name(name)[1] not in _WITHOUT_EFFECT
-        and not selection.reason_to_skip([name])
+        if name not in used and split_name(name)[1] not in _WITHOUT_EFFECT and not may_stay_unused(name)
     ]
     if unused:
         others = f" (nor for {len(unused) - 1} more, up to {unused[-1]!r})" if len(unused) > 1 else ""

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jax_nvfp4.models._attention import Cache
 from jax_nvfp4.models._config import Config
-from jax_nvfp4.models._decoder import Decoder
+from jax_nvfp4.models._decoder import Cache, Decoder
 
 Prompts = Sequence[int] | Sequence[Sequence[int]] | np.ndarray | jax.Array
 

@@ -1,7 +1,6 @@
-"""The decoder from a Hugging Face folder."""
+"""Loads a decoder from a Hugging Face folder."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -14,13 +13,13 @@ from jax_nvfp4._format.validation import float_dtype
 from jax_nvfp4.checkpoint import CheckpointError
 from jax_nvfp4.checkpoint._folder import CONFIG, Location, read_json
 from jax_nvfp4.checkpoint._read import Checkpoint
-from jax_nvfp4.checkpoint._tensors import NVFP4Weight, split_name
-from jax_nvfp4.models._config import Config, Fields
-from jax_nvfp4.models._decoder import FUSED, Decoder
+from jax_nvfp4.checkpoint._tensors import NVFP4Weight
+from jax_nvfp4.models._builder import Projections
+from jax_nvfp4.models._config import Config
+from jax_nvfp4.models._decoder import Decoder
+from jax_nvfp4.models._fields import Fields
 from jax_nvfp4.models._fill import fill_from
 from jax_nvfp4.models._slots import Slot, Source, slots_of
-
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def load(
@@ -31,7 +30,7 @@ def load(
     mesh: Mesh | None = None,
     progress: bool = True,
 ) -> Decoder:
-    """A Llama, Qwen3 or Qwen3-MoE model with its layers as they are stored: dense or NVFP4.
+    """Loads a language model of a supported family, with its layers as they are stored: dense or NVFP4.
 
     Args:
         path_or_repo: A folder, or a Hugging Face name such as `"owner/model"`.
@@ -47,38 +46,61 @@ def load(
     checkpoint = Checkpoint(path_or_repo)
     dtype = checkpoint.dtype if dtype is None else float_dtype("dtype", dtype)
     config = _read_config(checkpoint)
-    duplicate_head = config.tied_head and _is_same_tensor(checkpoint, _EMBEDDING, _HEAD)
-    only_head = config.tied_head and _HEAD in checkpoint and _EMBEDDING not in checkpoint
+    embedding, head = f"{config.prefix}embed_tokens.weight", f"{config.head_name}.weight"
+    duplicate_head = config.tied_head and _is_same_tensor(checkpoint, embedding, head)
+    only_head = config.tied_head and head in checkpoint and embedding not in checkpoint
     # Exporters that quantize a tied head write it out, and still call it tied.
-    if _HEAD in checkpoint and not duplicate_head and not only_head:
+    if head in checkpoint and not duplicate_head and not only_head:
         config = dataclasses.replace(config, tied_head=False)
 
     def rename(path: str) -> Source:
-        return "lm_head" if only_head and path == "embed_tokens" else _source_of(config, path)
+        return config.stored_name("lm_head" if only_head and path == "embed_tokens" else path)
 
-    fused = _fusable(config, checkpoint) if (mesh is None if fuse is None else fuse) else set()
+    def is_unused(name: str) -> bool:
+        return duplicate_head and name == head
+
+    fused = _Joinable(config, checkpoint) if (mesh is None if fuse is None else fuse) else False
     model = nnx.eval_shape(lambda: Decoder(config, dtype=dtype, fuse=fused, rngs=nnx.Rngs(0)))
     if mesh is not None:
-        _shard(slots_of(model, rename), mesh)
-    fill_from(model, checkpoint, rename, _HEAD if duplicate_head else None, progress)
+        _shard(slots_of(model, rename), mesh, config)
+    fill_from(model, checkpoint, rename, is_unused, progress)
     return model
+
+
+def slots_of_decoder(model: Decoder) -> list[Slot]:
+    """Lists a decoder's weights with their names in a checkpoint, and the widths of joined layers' parts."""
+    widths = {
+        id(getattr(module, module.projections[0])): module.widths
+        for _, module in nnx.iter_modules(model)
+        if isinstance(module, Projections)
+    }
+    slots = slots_of(model, model.config.stored_name)
+    for slot in slots:
+        is_joined = len(slot.rows[0]) > 1
+        slot.widths = widths[id(slot.layers[0])] if is_joined else (slot.shape[len(slot.stack)],)
+    return slots
 
 
 def _read_config(checkpoint: Checkpoint) -> Config:
     if not checkpoint.config:
         raise CheckpointError(f"{checkpoint.folder / CONFIG} is missing or empty")
     config = Config.from_dict(checkpoint.config, checkpoint.folder / CONFIG)
+    _check_counts(config, checkpoint)
     file = checkpoint.folder / "generation_config.json"
     stop_tokens = dict.fromkeys(Fields(read_json(file), file).indices("eos_token_id") + config.stop_tokens)
-    # Before a model is built from counts that may lie.
-    needed = [f"model.layers.{config.num_layers - 1}.input_layernorm.weight"]
-    if config.mixture is not None:
-        last = min(config.mixture.num_experts - 1, len(checkpoint))
-        needed += [f"model.layers.{i}.mlp.experts.{last}.down_proj.weight" for i in config.mixture.layers]
-    for name in needed:
-        if name not in checkpoint:
-            raise CheckpointError(f"{checkpoint.folder} has no tensor {name!r}, which {CONFIG} calls for")
     return dataclasses.replace(config, stop_tokens=tuple(stop_tokens))
+
+
+def _check_counts(config: Config, checkpoint: Checkpoint) -> None:
+    """Refuses more layers or experts than the files hold, before time is spent on building them."""
+    name = f"{config.prefix}layers.{config.num_layers - 1}.input_layernorm.weight"
+    if name not in checkpoint:
+        raise CheckpointError(f"{checkpoint.folder} has no tensor {name!r}, which {CONFIG} calls for")
+    if (mixture := config.mixture) and mixture.num_experts * len(mixture.layers) > len(checkpoint):
+        raise CheckpointError(
+            f"{checkpoint.folder} has too few tensors for the {mixture.num_experts} experts that {CONFIG} "
+            "calls for"
+        )
 
 
 def _is_same_tensor(checkpoint: Checkpoint, *names: str) -> bool:
@@ -90,41 +112,28 @@ def _is_same_tensor(checkpoint: Checkpoint, *names: str) -> bool:
     return first.has_bytes_of(second)
 
 
-def _source_of(config: Config, path: str) -> Any:
-    """Where Hugging Face keeps the layer at a decoder's `path`."""
-    prefix, layer = split_name(path if path == "lm_head" else f"model.{path}")
-    parts = FUSED.get(layer, (layer,))
-    if config.mixture is not None and prefix.endswith(".experts."):
-        return [tuple(f"{prefix}{i}.{part}" for part in parts) for i in range(config.mixture.num_experts)]
-    return tuple(prefix + part for part in parts)
+@dataclasses.dataclass
+class _Joinable:
+    """The paths of the joined layers whose parts are all NVFP4 or all dense, and take the same input."""
+
+    config: Config
+    checkpoint: Checkpoint
+
+    def __contains__(self, path: Any) -> bool:
+        source: Any = self.config.stored_name(path)
+        layers = [layer for row in source for layer in row] if isinstance(source, list) else source
+        kinds = {isinstance(self.checkpoint.get(f"{layer}.weight"), NVFP4Weight) for layer in layers}
+        return len(kinds) == 1 and not any(f"{layer}.pre_quant_scale" in self.checkpoint for layer in layers)
 
 
-def slots_of_decoder(model: Decoder) -> list[Slot]:
-    return slots_of(model, functools.partial(_source_of, model.config))
-
-
-def _fusable(config: Config, checkpoint: Checkpoint) -> set[str]:
-    """The fused layers whose parts are all NVFP4 or all dense, and take the same input."""
-    paths = set()
-    for i in range(config.num_layers):
-        mlp = "mlp.experts" if config.is_mixture(i) else "mlp"
-        for path in (f"layers.{i}.self_attn.qkv_proj", f"layers.{i}.{mlp}.gate_up_proj"):
-            source = _source_of(config, path)
-            layers = [layer for row in source for layer in row] if isinstance(source, list) else source
-            kinds = {isinstance(checkpoint.get(f"{layer}.weight"), NVFP4Weight) for layer in layers}
-            if len(kinds) == 1 and not any(f"{layer}.pre_quant_scale" in checkpoint for layer in layers):
-                paths.add(path)
-    return paths
-
-
-def _shard(slots: list[Slot], mesh: Mesh) -> None:
-    """Splits the layers that return to the residual stream along K, the others along N, where they divide."""
+def _shard(slots: list[Slot], mesh: Mesh, config: Config) -> None:
+    """Shards row-parallel layers along K and the others along N, where the mesh axis divides them."""
     mesh = Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * len(mesh.axis_names))
     name = mesh.axis_names[-1]
     for slot in slots:
         spec = [None] * slot.holder.ndim
         if slot.layout is not None:
-            along_k = slot.path.endswith((".o_proj.kernel", ".down_proj.kernel"))
+            along_k = slot.path.split(".")[-2] in config.row_parallel_layers
             [axis] = slot.layout.contracting if along_k else slot.layout.output
             if slot.holder.shape[axis] % (mesh.shape[name] * (BLOCK_SIZE if along_k else 1)) == 0:
                 spec[axis] = name

@@ -1,5 +1,6 @@
 """A decoder as a ModelOpt-format folder."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -36,12 +37,10 @@ def save(model: Decoder, path: Location, *, dtype: DTypeLike | None = None, **op
     config |= {key: dtype.name for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
     config["tie_word_embeddings"] = model.config.tied_head
     slots = slots_of_decoder(model)
-    save_checkpoint(
-        path, (pair for slot in slots for pair in _tensors_of(slot, model, dtype)), config, **options
-    )
+    save_checkpoint(path, (pair for slot in slots for pair in _tensors_of(slot, dtype)), config, **options)
 
 
-def _tensors_of(slot: Slot, model: Decoder, dtype: np.dtype) -> Iterator[tuple[str, Any]]:
+def _tensors_of(slot: Slot, dtype: np.dtype) -> Iterator[tuple[str, Any]]:
     value: Any
     scales = {}
     if isinstance(slot.holder, PackedKernel):
@@ -56,12 +55,9 @@ def _tensors_of(slot: Slot, model: Decoder, dtype: np.dtype) -> Iterator[tuple[s
         value = np.asarray(slot.holder[...]).astype(dtype)
         value = value if slot.layout is None else slot.layout.fold(value)
 
-    config = model.config
     for i, row in enumerate(slot.rows):
         at = (i,) if slot.stack else ()
-        ends = [slot.shape[len(at)] * (part + 1) // len(row) for part in range(len(row))]
-        if ".qkv_proj." in slot.path:
-            ends = [(config.num_heads + part * config.num_kv_heads) * config.head_dim for part in range(3)]
+        ends = list(itertools.accumulate(slot.widths))
         for name, start, end in zip(row, [0, *ends], ends, strict=False):
             yield name, value[(*at, slice(start, end))]
             yield from ((split_name(name)[0] + suffix, scale[at]) for suffix, scale in scales.items())

@@ -27,6 +27,7 @@ class Slot:
         layers: The modules that hold it: more than one if it is shared.
         layout: How a layer's kernel folds into the checkpoint's `[..., N, K]`. `None` for anything else.
         rows: The tensors' names. Each row is joined, and the rows are stacked if `stack` is `(len(rows),)`.
+        widths: How many outputs each tensor of a row has. Only `slots_of_decoder` fills it in.
     """
 
     path: str
@@ -35,6 +36,7 @@ class Slot:
     layout: Layout | None
     rows: list[tuple[str, ...]]
     stack: tuple[int, ...]
+    widths: tuple[int, ...] = ()
 
     @property
     def names(self) -> list[str]:
@@ -53,7 +55,7 @@ class Slot:
 
 
 def slots_of(model: nnx.Module, rename: Callable[[str], Source]) -> list[Slot]:
-    """The model's weights, but for adapters and for layers that `rename` maps to `None`."""
+    """Lists the model's weights, except adapters and the layers that `rename` maps to `None`."""
     slots: dict[int, Slot] = {}
     for visit in walk(model):
         is_weight = isinstance(visit.node, nnx.Param | nnx.BatchStat | PackedKernel)

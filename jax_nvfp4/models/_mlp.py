@@ -1,0 +1,91 @@
+"""The gated MLP, and the mixture of experts."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jax_nvfp4.models._builder import Builder, Projections
+from jax_nvfp4.models._fields import Fields
+
+# By their names in a config.
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"silu": jax.nn.silu, "swish": jax.nn.silu}
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixture:
+    """The shape of a model's mixture-of-experts layers.
+
+    Attributes:
+        layers: The indices of the blocks that have experts.
+        normalize_weights: Whether the chosen experts' weights are scaled to sum to 1.
+    """
+
+    layers: tuple[int, ...]
+    num_experts: int
+    experts_per_token: int
+    intermediate_size: int
+    normalize_weights: bool
+
+    @classmethod
+    def read(cls, fields: Fields, layers: range | list[int], top_k_key: str, normalize: bool) -> "Mixture":
+        count = fields.count("num_local_experts" if fields.get("num_local_experts") else "num_experts")
+        top_k, width = fields.count(top_k_key, limit=count), fields.count("moe_intermediate_size")
+        return cls(tuple(layers), count, top_k, width, normalize)
+
+    def choose(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns each token's expert weights and indices, `[tokens, experts_per_token]`."""
+        weights, chosen = jax.lax.top_k(jax.nn.softmax(logits), self.experts_per_token)
+        return weights / weights.sum(-1, keepdims=True) if self.normalize_weights else weights, chosen
+
+
+class MLP(Projections):
+    """Computes `down(activation(gate(x)) * up(x))`. `make(inputs, outputs)` builds each of the layers."""
+
+    def __init__(
+        self, size: int, width: int, activation: str, make: Callable[[int, int], Any], build: Builder
+    ) -> None:
+        super().__init__("gate_up_proj", (width, width), functools.partial(make, size), build)
+        self.down_proj = make(width, size)
+        self.activation = activation
+
+    def __call__(self, x: jax.Array, *arguments: jax.Array) -> jax.Array:
+        gate, up = self.project(x, *arguments)
+        hidden = ACTIVATIONS[self.activation](gate.astype(jnp.float32)) * up.astype(jnp.float32)
+        return self.down_proj(hidden.astype(x.dtype), *arguments)
+
+
+class ExpertMLPs(MLP):
+    """One MLP for each expert, with the weights stacked."""
+
+    def __init__(self, size: int, mixture: Mixture, activation: str, build: Builder) -> None:
+        make = functools.partial(build.experts, mixture.num_experts)
+        super().__init__(size, mixture.intermediate_size, activation, make, build)
+        self.num_experts = mixture.num_experts
+
+    def mix(self, tokens: jax.Array, weights: jax.Array, chosen: jax.Array) -> jax.Array:
+        """Runs `tokens [M, size]` through their `chosen [M, k]` experts, and sums with `weights [M, k]`."""
+        order = jnp.argsort(chosen.ravel())
+        experts = jnp.arange(self.num_experts, dtype=chosen.dtype)
+        group_sizes = (chosen.reshape(-1, 1) == experts[None]).sum(0, jnp.int32)
+        outputs = self(tokens[order // chosen.shape[1]], group_sizes)
+        # Gathering each token's rows back, unlike a scatter-add, sums them in a fixed order.
+        outputs = outputs[jnp.argsort(order).reshape(chosen.shape)]
+        return (outputs.astype(jnp.float32) * weights[..., None]).sum(1).astype(tokens.dtype)
+
+
+class MixtureOfExperts(nnx.Module):
+    """Routes each token by `gate` to some of `experts`."""
+
+    def __init__(self, size: int, mixture: Mixture, activation: str, build: Builder) -> None:
+        self.mixture = mixture
+        self.gate = build.gate(size, mixture.num_experts)
+        self.experts = ExpertMLPs(size, mixture, activation, build.at("experts"))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        tokens = x.reshape(-1, x.shape[-1])
+        return self.experts.mix(tokens, *self.mixture.choose(self.gate(tokens))).reshape(x.shape)

@@ -1,0 +1,31 @@
+"""What all the blocks of one forward pass share."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jax_nvfp4.models._rope import Rope, Rotation
+
+
+@dataclasses.dataclass
+class Step:
+    """Says where the `T` tokens of a forward pass lie. A token's slot counts its sequence's left padding.
+
+    Attributes:
+        start: int32 `[]`. The first token's slot.
+        slots: int32 `[T]`. Every token's slot.
+        padding: int32 `[B]`. How many of each sequence's first slots hold no token.
+        shared: What a family's blocks hand to later blocks, under keys of its choice.
+    """
+
+    start: jax.Array
+    slots: jax.Array
+    padding: jax.Array
+    shared: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    def rotation(self, rope: Rope, head_dim: int) -> Rotation:
+        """Returns the tokens' rotation, which is computed once for all the blocks that use it."""
+        if (rope, head_dim) not in self.shared:
+            self.shared[rope, head_dim] = rope.at(self.slots[None] - self.padding[:, None], head_dim)
+        return self.shared[rope, head_dim]
