@@ -24,7 +24,7 @@ from flax import nnx
 from benchmarks import results, timing
 from jax_nvfp4 import models
 from jax_nvfp4.checkpoint._folder import read_json
-from jax_nvfp4.models._generate import Sampling, lay_out, programs_of, steps_per_call
+from jax_nvfp4.models._generate import Sampling, chunk_prompts, programs_of, steps_per_call
 from jax_nvfp4.nnx import quantize_model
 
 LLAMA_8B = {
@@ -68,7 +68,7 @@ class _Contender:
 
     def __post_init__(self) -> None:
         programs, self.weights = programs_of(self.model, Sampling())
-        pieces, padding, capacity = lay_out(self.prompt, self.new_tokens, self.model.config)
+        pieces, padding, capacity = chunk_prompts(self.prompt, self.new_tokens, self.model.config)
         self.inputs = self.weights, pieces, padding, jax.random.key(0)
         prefill = programs.prefill.lower(*self.inputs, capacity)
         self.prefill = self.pool.submit(prefill.compile)

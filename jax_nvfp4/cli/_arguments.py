@@ -6,7 +6,8 @@ from pathlib import Path
 from jax_nvfp4._format.specification import METHODS
 from jax_nvfp4._format.validation import FLOAT_DTYPES
 
-_MODEL = "a folder, or a Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_WINDOW = 512
+_MODEL = "a folder, or a Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct[@revision]"
 _DTYPES = [dtype.name for dtype in FLOAT_DTYPES]
 
 
@@ -24,7 +25,9 @@ def _gigabytes(text: str) -> int:
 
 
 def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser(prog="jax-nvfp4", description="Run, write and judge NVFP4 models in JAX.")
+    top = argparse.ArgumentParser(
+        prog="jax-nvfp4", description="Run, write and evaluate NVFP4 models in JAX."
+    )
     commands = top.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -69,7 +72,7 @@ def parser() -> argparse.ArgumentParser:
     add("model", metavar="MODEL", help=_MODEL)
     add("--text", type=Path, required=True, metavar="FILE", help="UTF-8 text")
     add("--reference", metavar="MODEL", help="usually the unquantized model")
-    add("--window", type=_count, default=512, metavar="TOKENS", help="default: %(default)s")
+    add("--window", type=_count, metavar="TOKENS", help=f"default: {DEFAULT_WINDOW}, or the context if less")
     add("--max-windows", type=_count, metavar="N", help="read only the first N windows")
     add("--dtype", choices=_DTYPES, help="default: float32 on a CPU, elsewhere the model's")
 

@@ -11,7 +11,7 @@ from flax import nnx
 from jax_nvfp4 import explain, models
 from jax_nvfp4._progress import progress_callback
 from jax_nvfp4._swap.report import format_bytes, tree_bytes
-from jax_nvfp4.models._generate import Sampling, lay_out
+from jax_nvfp4.models._generate import Sampling, check_integer, chunk_prompts
 from jax_nvfp4.nnx import PackedKernel, quantize_model
 
 
@@ -19,6 +19,7 @@ def run(options: argparse.Namespace) -> int:
     sampling = Sampling(options.temperature, options.top_k, options.top_p)
     if sampling.temperature == 0 and sampling != Sampling():
         raise ValueError("--top-k and --top-p need a --temperature above 0")
+    check_integer("--seed", options.seed, -(2**63))
     tokenizer = models.Tokenizer(options.model)
     prompt = _encode(tokenizer, options)
     _remark(f"Loading {options.model} on {jax.devices()[0].device_kind}")
@@ -52,7 +53,7 @@ def run(options: argparse.Namespace) -> int:
     rate = f", then {(count - 1) / (times[-1] - times[1]):.1f} tokens per second" if count > 1 else ""
     cut = "" if ended else " (cut off by --max-new-tokens)" if limit < room else " (the context is full)"
     _remark(f"\nTokens: {count}{cut}. The first after {times[1] - times[0]:.1f} s, with compilation{rate}")
-    prompt_rows = lay_out(prompt, limit, model.config)[0].shape[-1]
+    prompt_rows = chunk_prompts(prompt, limit, model.config)[0].shape[-1]
     for phase, rows in (("the prompt", prompt_rows), ("each token", 1)):
         _remark(f"Kernels for {phase}: {_kernels(model, rows)}")
     return 0
@@ -66,6 +67,8 @@ def _encode(tokenizer: models.Tokenizer, options: argparse.Namespace) -> list[in
     if options.raw or tokenizer.chat_template is None:
         if options.system is not None:
             raise ValueError("--system needs a chat template, and none is in use")
+        if not options.raw:
+            _remark("The model has no chat template, so it continues the prompt as it is")
         return tokenizer.encode(options.prompt)
     system = [] if options.system is None else [{"role": "system", "content": options.system}]
     return tokenizer.encode_chat([*system, {"role": "user", "content": options.prompt}])
@@ -94,7 +97,7 @@ def _swap(model: models.Decoder, options: argparse.Namespace) -> str:
 
 
 def _kernels(model: models.Decoder, tokens: int) -> str:
-    """The implementations that the NVFP4 layers get for this many tokens, each with one of its reasons."""
+    """Names the implementations that the NVFP4 layers get for this many tokens, each with a reason."""
     reasons = {}
     for path, kernel in _packed_kernels(model):
         rows = 1 if path[0] == "lm_head" else tokens

@@ -60,6 +60,11 @@ class Attention(Projections):
 
 def append(past: jax.Array | None, keys: jax.Array, values: jax.Array, step: Step) -> jax.Array:
     """Writes keys and values `[B, T, KV heads, D]` into the cache `past`, or makes a cache of them alone."""
+    if keys.shape[1] > 1:
+        # An earlier query gives a later value the weight 0, and 0 x NaN is NaN. Moved to the key, the NaN
+        # reaches only the queries that the mask lets see it.
+        finite = jnp.isfinite(values)
+        keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
     new = jnp.concatenate([keys, values], axis=2).swapaxes(1, 2)
     return new if past is None else jax.lax.dynamic_update_slice_in_dim(past, new, step.start, axis=2)
 

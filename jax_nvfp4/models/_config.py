@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
@@ -85,6 +86,7 @@ class Config:
     def read(cls, fields: Fields) -> dict[str, Any]:
         """Reads the constructor's arguments, and refuses settings that the family does not implement."""
         fields.choice("rope_interleaved", (False,), False)
+        fields.choice("per_layer_config", ({},), {})
         fields.choice("is_causal", (True,), True)
         fields.choice("use_sliding_window", (False,), False)
         layer_types = fields.get("layer_types", [])
@@ -117,6 +119,10 @@ class Config:
             "tied_head": fields.flag("tie_word_embeddings"),
             "stop_tokens": fields.indices("eos_token_id"),
         }
+
+    def check_tokens(self, ids: np.ndarray) -> None:
+        if ids.min() < 0 or ids.max() >= self.vocab_size:
+            raise ValueError(f"Token ids must lie in [0, {self.vocab_size}), got {ids.min()} to {ids.max()}.")
 
     def attention(self, index: int) -> AttentionSpec:
         """Describes the attention of block `index`."""

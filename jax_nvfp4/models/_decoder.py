@@ -64,14 +64,23 @@ class Decoder(nnx.Module):
             self.lm_head = build.linear(config.hidden_size, config.vocab_size)
 
     def __call__(self, input_ids: ArrayLike) -> jax.Array:
-        """Computes float32 logits `[..., T, vocabulary]` for token ids `[..., T]` at positions 0 to T - 1."""
-        ids = jnp.asarray(input_ids)
-        if ids.ndim == 0 or ids.size == 0 or not jnp.issubdtype(ids.dtype, jnp.integer):
-            raise ValueError(
-                f"input_ids must be integers [..., T], not empty; got {ids.dtype}{list(ids.shape)}."
-            )
-        hidden, _ = self.hidden_states(ids.reshape(-1, ids.shape[-1]))
-        return self.logits(hidden).reshape(*ids.shape, -1)
+        """Computes float32 logits `[..., T, vocabulary]` for token ids `[..., T]` at positions 0 to T - 1.
+
+        An id outside the vocabulary makes the logits NaN from its position on. Earlier positions, and their
+        gradients, do not depend on it.
+        """
+        # Outside `jit`, JAX counts each constant of the computation as a transfer.
+        with jax.transfer_guard_host_to_device("allow"):
+            ids = jnp.asarray(input_ids)
+            if ids.ndim == 0 or ids.size == 0 or not jnp.issubdtype(ids.dtype, jnp.integer):
+                raise ValueError(
+                    f"input_ids must be integers [..., T], not empty; got {ids.dtype}{list(ids.shape)}."
+                )
+            rows = ids.reshape(-1, ids.shape[-1]).astype(jnp.int32)
+            unknown = (rows < 0) | (rows >= self.config.vocab_size)
+            hidden, _ = self.hidden_states(jnp.where(unknown, 0, rows))
+            spoiled = unknown.cumsum(-1) > 0
+            return jnp.where(spoiled[..., None], jnp.nan, self.logits(hidden)).reshape(*ids.shape, -1)
 
     def hidden_states(self, ids: jax.Array, cache: Cache | None = None) -> tuple[jax.Array, Cache]:
         """Returns the last block's output for `ids [B, T]`, and `cache`, which must have room, with them."""
@@ -80,8 +89,7 @@ class Decoder(nnx.Module):
             cache = Cache((None,) * len(self.layers), jnp.zeros((), jnp.int32), jnp.zeros(batch, jnp.int32))
         step = Step(cache.length, cache.length + jnp.arange(length, dtype=jnp.int32), cache.padding)
 
-        # A negative id would count from the end. Moved past the end, it gives NaN like any other non-token.
-        x, layers = self.embed_tokens(jnp.where(ids < 0, self.config.vocab_size, ids.astype(jnp.int32))), []
+        x, layers = self.embed_tokens(ids), []
         for block, past in zip(self.layers, cache.layers, strict=False):
             x, present = block(x, step, past)
             layers.append(present)

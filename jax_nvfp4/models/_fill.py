@@ -26,7 +26,7 @@ from jax_nvfp4.nnx._layers import install, kernel_of
 Names = Mapping[str, Source] | Callable[[str], Source]
 
 # Tensors that change nothing here. Rotary frequencies are computed from the config.
-_WITHOUT_EFFECT = (*ATTENTION_SCALES, "input_scale", "inv_freq")
+_IGNORED_SUFFIXES = (*ATTENTION_SCALES, "input_scale", "inv_freq")
 
 
 def fill(
@@ -74,7 +74,7 @@ def fill_from(
     unused = [
         name
         for name in checkpoint
-        if name not in used and split_name(name)[1] not in _WITHOUT_EFFECT and not may_stay_unused(name)
+        if name not in used and split_name(name)[1] not in _IGNORED_SUFFIXES and not may_stay_unused(name)
     ]
     if unused:
         others = f" (nor for {len(unused) - 1} more, up to {unused[-1]!r})" if len(unused) > 1 else ""
@@ -84,7 +84,8 @@ def fill_from(
 
     with progress_bar("Loading", sum(load.nbytes for load in loads), "B", enabled=progress) as bar:
         for load in loads:
-            load.run()
+            with jax.transfer_guard_host_to_device("allow"):  # These transfers are what was asked for.
+                load.run()
             bar.update(load.nbytes)
 
 
@@ -121,18 +122,27 @@ class _Load:
         load = cls(slot, checkpoint)
         for row in slot.rows:
             load._check_shapes([checkpoint[name] for name in row])
+        if isinstance(slot.holder, PackedKernel) and slot.holder.lora_a is not None and not load.is_packed:
+            raise ValueError(f"{slot.path} is dense in the checkpoint; exclude it when adding adapters.")
         return load
 
     @property
     def names(self) -> list[str]:
-        return self.slot.names + [name for name in self._beside(self.slot.names, "pre_quant_scale") if name]
+        return self.slot.names + [
+            name for name in self._sibling_names(self.slot.names, "pre_quant_scale") if name
+        ]
+
+    @property
+    def is_packed(self) -> bool:
+        tensors = (self.checkpoint[name] for name in self.slot.names)
+        return self.slot.layout is not None and all(isinstance(tensor, NVFP4Weight) for tensor in tensors)
 
     @property
     def nbytes(self) -> int:
         return sum(self.checkpoint[name].nbytes for name in self.slot.names)
 
-    def _beside(self, names: Iterable[str], suffix: str) -> list[str | None]:
-        """The name of a scale of each weight's input, where there is one."""
+    def _sibling_names(self, names: Iterable[str], suffix: str) -> list[str | None]:
+        """Returns the name of each weight's `suffix` tensor, or `None` where it has none."""
         applies = self.slot.layout is not None and not isinstance(self.slot.layers[0], nnx.Embed)
         wanted = (split_name(name)[0] + suffix for name in names)
         return [name if applies and name in self.checkpoint else None for name in wanted]
@@ -160,26 +170,26 @@ class _Load:
                 raise part.stored.error(
                     f"is {part.stored.describe()}, but {slot.path} needs floating-point values"
                 )
-        for name in filter(None, self._beside((part.stored.name for part in parts), "pre_quant_scale")):
+        for name in filter(
+            None, self._sibling_names((part.stored.name for part in parts), "pre_quant_scale")
+        ):
             if self.checkpoint[name].shape != slot.shape[-1:]:
                 raise self.checkpoint[name].stored.error(f"must have shape {list(slot.shape[-1:])}")
 
     def run(self) -> None:
         slot = self.slot
-        if slot.layout is not None and all(
-            isinstance(self.checkpoint[name], NVFP4Weight) for name in slot.names
-        ):
+        if self.is_packed:
             self._install_packed()
             return
         value = self._gather(lambda row: _join([self._read_dense(name) for name in row]))
         value = np.asarray(value.reshape(slot.shape) if slot.layout is None else slot.layout.unfold(value))
         if isinstance(slot.holder, PackedKernel):
-            self._unswap(value)
+            self._install_dense(value)
         else:
             slot.holder.set_raw_value(to_device(value, _sharding_of(slot.holder.get_raw_value())))
 
     def _gather(self, read_row: Callable[[tuple[str, ...]], Any]) -> Any:
-        """The one row of the slot, or all of them stacked, without holding each twice."""
+        """Reads the slot's one row, or stacks all its rows without holding each twice."""
         first = read_row(self.slot.rows[0])
         if not self.slot.stack:
             return first
@@ -191,7 +201,7 @@ class _Load:
         return stack
 
     def _read_dense(self, name: str) -> np.ndarray:
-        [smoothing] = self._beside([name], "pre_quant_scale")
+        [smoothing] = self._sibling_names([name], "pre_quant_scale")
         value = self.checkpoint[name].read(np.dtype(np.float32) if smoothing else self.slot.dtype)
         if isinstance(value, NVFP4Array):
             value = np.asarray(dequantize(value))
@@ -199,10 +209,11 @@ class _Load:
             value = value * self.checkpoint[smoothing].read(None)
         return value.astype(self.slot.dtype, copy=False)
 
-    def _read_smoothing(self, row: tuple[str, ...]) -> np.ndarray:
+    def _read_pre_quant_scale(self, row: tuple[str, ...]) -> np.ndarray:
         ones = np.ones(self.slot.shape[-1], np.float32)
         scales = [
-            ones * self.checkpoint[n].read(None) if n else ones for n in self._beside(row, "pre_quant_scale")
+            ones * self.checkpoint[n].read(None) if n else ones
+            for n in self._sibling_names(row, "pre_quant_scale")
         ]
         if any((scale != scales[0]).any() for scale in scales):
             raise self.checkpoint[row[0]].stored.error(
@@ -211,21 +222,26 @@ class _Load:
         return scales[0]
 
     def _read_input_scale(self, row: tuple[str, ...]) -> np.ndarray:
-        """The largest, under which none of the joined layers' inputs is clipped. 0 if one has none."""
-        scales = [np.max(self.checkpoint[n].read(None)) if n else 0 for n in self._beside(row, "input_scale")]
+        """Reads the largest of the joined layers' scales, which clips least, or 0 if one has none."""
+        scales = [
+            np.max(self.checkpoint[n].read(None)) if n else 0 for n in self._sibling_names(row, "input_scale")
+        ]
         return np.asarray(max(scales) if min(scales) > 0 else 0, np.float32)
 
     def _install_packed(self) -> None:
         slot, layer = self.slot, self.slot.layers[0]
         weight = self._gather(lambda row: _join([self.checkpoint[name].read(slot.dtype) for name in row]))
         input_scale = self._gather(self._read_input_scale)
-        usable = ((input_scale >= np.finfo(np.float32).tiny) & np.isfinite(input_scale)).all()
-        smoothed = any(self._beside(slot.names, "pre_quant_scale"))
+        # Exporters write 0 or infinity for an expert that calibration never reached. It takes the largest
+        # scale of the others, which clips least.
+        usable = (input_scale >= np.finfo(np.float32).tiny) & np.isfinite(input_scale)
+        input_scale = np.where(usable, input_scale, input_scale.max(where=usable, initial=0))
+        smoothed = any(self._sibling_names(slot.names, "pre_quant_scale"))
         set_weight(
             layer,
             weight,
-            input_scale=input_scale if usable else None,
-            pre_quant_scale=self._gather(self._read_smoothing) if smoothed else None,
+            input_scale=input_scale if usable.any() else None,
+            pre_quant_scale=self._gather(self._read_pre_quant_scale) if smoothed else None,
         )
         kernel = kernel_of(layer)
         for variable in (kernel.codes, kernel.block_scales, kernel.scale_bits):
@@ -237,11 +253,9 @@ class _Load:
             install(sharer, kernel)
         slot.holder = kernel
 
-    def _unswap(self, value: np.ndarray) -> None:
+    def _install_dense(self, value: np.ndarray) -> None:
         old, layout = self.slot.holder, self.slot.layout
         assert isinstance(layout, Layout)
-        if old.lora_a is not None:
-            raise ValueError(f"{self.slot.path} is dense in the checkpoint; exclude it when adding adapters.")
         sharding = _sharding_of(old.codes.get_raw_value())
         if isinstance(sharding, jax.sharding.NamedSharding):
             *leading, n, k = list(sharding.spec) + [None] * (len(self.slot.shape) - len(sharding.spec))
@@ -260,7 +274,7 @@ def _join(parts: Sequence[Any]) -> Any:
 
 
 def _sharding_of(array: Any) -> jax.sharding.Sharding | None:
-    """Where the array that replaces this one goes. `None` leaves it uncommitted, on the default device."""
+    """Returns the sharding for the replacement of `array`. `None` leaves it on the default device."""
     sharding = getattr(array, "sharding", None)
     if not isinstance(sharding, jax.sharding.NamedSharding):
         return sharding if getattr(array, "committed", False) else None

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,12 +16,17 @@ from jax_nvfp4.models._decoder import Cache, Decoder
 
 Prompts = Sequence[int] | Sequence[Sequence[int]] | np.ndarray | jax.Array
 
-# A prompt is read in pieces of at most this many tokens, so attention's memory grows only with its length.
-_MAX_PIECE = 1024
+# A prompt is read in chunks of at most this many tokens, so attention's memory grows only with its length.
+_MAX_CHUNK = 1024
 # Lengths are rounded up to these, so that similar requests share compiled programs.
-_PIECE_MULTIPLE = 32
+_CHUNK_MULTIPLE = 32
 _CAPACITY_MULTIPLE = 128
 _NOT_FINITE = -1
+
+
+def check_integer(name: str, value: object, lowest: int) -> None:
+    if not isinstance(value, int | np.integer) or not lowest <= value < 2**63:
+        raise ValueError(f"{name} must be a whole number from {lowest} to 2**63 - 1, got {value!r}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +38,8 @@ class Sampling:
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < np.inf:
             raise ValueError(f"temperature must be finite and not negative, got {self.temperature}.")
-        if self.top_k is not None and self.top_k < 1:
-            raise ValueError(f"top_k must be at least 1, got {self.top_k}.")
+        if self.top_k is not None:
+            check_integer("top_k", self.top_k, 1)
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p must be above 0 and at most 1, got {self.top_p}.")
 
@@ -61,7 +66,7 @@ class State(NamedTuple):
 class Programs:
     """The compiled halves of generation. Both take the model's arrays as a flat list, which is quick to pass.
 
-    `prefill(weights, pieces [P, B, T], padding [B], key, capacity)` and `advance(weights, state, count)`
+    `prefill(weights, chunks [P, B, T], padding [B], key, capacity)` and `advance(weights, state, count)`
     return the state and the new tokens `[steps, B]`, which the host can read while the next call runs.
     """
 
@@ -72,15 +77,15 @@ class Programs:
             return State(cache, tokens, key), jnp.where(jnp.isfinite(logits).all(-1), tokens, _NOT_FINITE)
 
         def prefill(
-            weights: list[jax.Array], pieces: jax.Array, padding: jax.Array, key: jax.Array, capacity: int
+            weights: list[jax.Array], chunks: jax.Array, padding: jax.Array, key: jax.Array, capacity: int
         ) -> tuple[State, jax.Array]:
-            def read(cache: Cache, piece: jax.Array) -> tuple[Cache, jax.Array]:
-                hidden, cache = rebuild(weights).hidden_states(piece, cache)
+            def read(cache: Cache, chunk: jax.Array) -> tuple[Cache, jax.Array]:
+                hidden, cache = rebuild(weights).hidden_states(chunk, cache)
                 return cache, hidden[:, -1]
 
             model = rebuild(weights)
             cache, last = jax.lax.scan(
-                read, Cache.empty(model.config, capacity, padding, model.dtype), pieces
+                read, Cache.empty(model.config, capacity, padding, model.dtype), chunks
             )
             state, tokens = pick(model, last[-1], cache, key)
             return state, tokens[None]
@@ -110,37 +115,50 @@ def programs_of(model: Decoder, sampling: Sampling) -> tuple[Programs, list[jax.
 
 
 def steps_per_call() -> int:
-    """Handing a large model's arrays to a GPU takes the host longer than one NVFP4 step takes the GPU."""
+    """Returns how many tokens one call of `Programs.advance` makes."""
+    # Handing a large model's arrays to a GPU takes the host longer than one NVFP4 step takes the GPU.
     return 1 if jax.default_backend() == "cpu" else 4
 
 
-def lay_out(prompts: Prompts, max_new_tokens: int, config: Config) -> tuple[np.ndarray, np.ndarray, int]:
-    """The prompts, padded on the left, in pieces `[P, B, T]`; their padding; and the cache's capacity."""
+def chunk_prompts(
+    prompts: Prompts, max_new_tokens: int, config: Config
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Returns the prompts, left-padded, in chunks `[P, B, T]`; their padding; and the cache's capacity."""
+    prompts = jax.device_get(prompts) if isinstance(prompts, jax.Array) else prompts
     rows = [np.asarray(row) for row in ([prompts] if _is_single(prompts) else prompts)]
     for row in rows:
         if row.ndim != 1 or row.size == 0 or not np.issubdtype(row.dtype, np.integer):
             raise ValueError(f"A prompt must be one or more token ids, got {row.dtype}{list(row.shape)}.")
-        if row.min() < 0 or row.max() >= config.vocab_size:
-            raise ValueError(
-                f"Token ids must lie in [0, {config.vocab_size}), got {row.min()} to {row.max()}."
-            )
+        config.check_tokens(row)
     longest = max(map(len, rows))
-    if max_new_tokens < 0:
-        raise ValueError(f"max_new_tokens must not be negative, got {max_new_tokens}.")
+    check_integer("max_new_tokens", max_new_tokens, 0)
     if longest + max_new_tokens > config.context_length:
         raise ValueError(
             f"A prompt of {longest} tokens and max_new_tokens={max_new_tokens} exceed the model's context of "
             f"{config.context_length} tokens."
         )
-    count = -(-longest // _MAX_PIECE)
-    length = _round_up(longest, count * _PIECE_MULTIPLE)
+    count = -(-longest // _MAX_CHUNK)
+    length = _round_up(longest, count * _CHUNK_MULTIPLE)
     padding = np.array([length - len(row) for row in rows], np.int32)
     ids = np.stack([np.pad(row, (length - len(row), 0), "edge") for row in rows]).astype(np.int32)
-    pieces = ids.reshape(len(rows), count, -1).swapaxes(0, 1)
-    return pieces, padding, _round_up(length + max_new_tokens, _CAPACITY_MULTIPLE)
+    chunks = ids.reshape(len(rows), count, -1).swapaxes(0, 1)
+    return chunks, padding, _round_up(length + max_new_tokens, _CAPACITY_MULTIPLE)
+
+
+def _stop_ids(stop_tokens: Collection[int]) -> list[int]:
+    ids = list(jax.device_get(stop_tokens)) if isinstance(stop_tokens, Iterable) else None
+    if (
+        ids is None
+        or isinstance(stop_tokens, str | bytes)
+        or any(np.asarray(i).dtype.kind not in "iu" for i in ids)
+    ):
+        raise ValueError(f"stop_tokens must be a collection of token ids, got {stop_tokens!r}.")
+    return ids
 
 
 def _is_single(prompts: Prompts) -> bool:
+    if isinstance(prompts, jax.Array):
+        return prompts.ndim < 2
     return len(prompts) == 0 or np.ndim(prompts[0]) == 0
 
 
@@ -175,18 +193,23 @@ def stream(
     Raises:
         FloatingPointError: The model's logits are not finite.
     """
-    pieces, padding, capacity = lay_out(prompts, max_new_tokens, model.config)
+    chunks, padding, capacity = chunk_prompts(prompts, max_new_tokens, model.config)
     programs, weights = programs_of(model, Sampling(temperature, top_k, top_p))
-    stops = list(model.config.stop_tokens if stop_tokens is None else stop_tokens)
+    stops = _stop_ids(model.config.stop_tokens if stop_tokens is None else stop_tokens)
+    check_integer("seed", seed, -(2**63))
     shape = () if _is_single(prompts) else padding.shape
 
     def picks() -> Iterator[np.ndarray]:
-        state, pending = programs.prefill(weights, pieces, padding, jax.random.key(seed), capacity)
+        with jax.transfer_guard_host_to_device("allow"):  # The request goes wherever the weights are.
+            key = jax.random.wrap_key_data(
+                jnp.array(divmod(int(seed) % 2**64, 2**32), np.uint32), impl="threefry2x32"
+            )
+            state, pending = programs.prefill(weights, chunks, padding, key, capacity)
         for _ in range(1, max_new_tokens, steps_per_call()):
             # The next call is queued before this one is read, so the device never waits for the host.
             latest, (state, pending) = pending, programs.advance(weights, state, steps_per_call())
-            yield from np.asarray(latest)
-        yield from np.asarray(pending)
+            yield from jax.device_get(latest)
+        yield from jax.device_get(pending)
 
     def steps() -> Iterator[np.ndarray]:
         tokens, ended = np.zeros_like(padding), np.zeros(padding.shape, bool)
@@ -205,7 +228,7 @@ def stream(
 
 
 def generate(model: Decoder, prompts: Prompts, max_new_tokens: int = 64, **options: Any) -> np.ndarray:
-    """The new tokens that `stream` yields, as int32 `[B, steps]`, or `[steps]` for a single prompt."""
+    """Collects the tokens that `stream` yields, as int32 `[B, steps]`, or `[steps]` for a single prompt."""
     steps = list(stream(model, prompts, max_new_tokens, **options))
     if not steps:
         return np.zeros((0,) if _is_single(prompts) else (len(prompts), 0), np.int32)

@@ -1,15 +1,18 @@
-"""How well a model predicts a text, and how far it lies from another model."""
+"""Perplexity, and KL divergence from a reference model."""
 
 import dataclasses
+import math
+import sys
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from jax_nvfp4._progress import progress_bar
 from jax_nvfp4.models._decoder import Decoder
+
+_LARGEST_EXPONENT = math.log(sys.float_info.max)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Evaluation:
 
 
 def windows_of(tokens: Sequence[int], length: int, limit: int | None = None) -> np.ndarray:
-    """The first `limit` whole windows, int32 `[windows, length]`. A shorter text is one shorter window."""
+    """Cuts out the first `limit` whole windows, int32 `[windows, length]`. A shorter text is one window."""
     if length < 2 or len(tokens) < 2:
         raise ValueError(
             f"Windows need at least 2 tokens; the length is {length} and the text has {len(tokens)}."
@@ -37,30 +40,39 @@ def windows_of(tokens: Sequence[int], length: int, limit: int | None = None) -> 
     return whole.reshape(-1, length)[:limit]
 
 
-@nnx.jit
+@jax.jit
 def _log_probabilities(model: Decoder, window: jax.Array) -> jax.Array:
     return jax.nn.log_softmax(model(window)[:-1])
 
 
 @jax.jit
-def _surprise(log_probabilities: jax.Array, window: jax.Array) -> jax.Array:
+def _cross_entropy(log_probabilities: jax.Array, window: jax.Array) -> jax.Array:
     return -jnp.take_along_axis(log_probabilities, window[1:, None], axis=-1).mean()
 
 
 @jax.jit
-def _divergence(reference: jax.Array, model: jax.Array) -> jax.Array:
+def _kl_divergence(reference: jax.Array, model: jax.Array) -> jax.Array:
     return (jnp.exp(reference) * (reference - model)).sum(-1).mean()
 
 
 def evaluate(
     model: Decoder, windows: np.ndarray, reference: Decoder | None = None, *, progress: bool = True
 ) -> Evaluation:
-    """Perplexity over token ids `[windows, length]`, each read from an empty context."""
-    if windows.ndim != 2 or len(windows) < 1 or windows.shape[1] < 2:
-        raise ValueError(f"windows must be [at least 1, at least 2] token ids, got shape {windows.shape}.")
-    for config in (decoder.config for decoder in (model, reference) if decoder is not None):
-        if config.vocab_size != model.config.vocab_size or windows.max() >= config.vocab_size:
-            raise ValueError("The model, the reference and the tokenizer must share one vocabulary.")
+    """Measures perplexity over token ids `[windows, length]`, each read from an empty context.
+
+    Raises:
+        FloatingPointError: A model's logits, or its perplexity, are not finite.
+    """
+    windows = np.asarray(jax.device_get(windows))
+    if windows.ndim != 2 or len(windows) < 1 or windows.shape[1] < 2 or windows.dtype.kind not in "iu":
+        raise ValueError(
+            f"windows must be [at least 1, at least 2] token ids, got {windows.dtype}{list(windows.shape)}."
+        )
+    decoders = {"model": model} if reference is None else {"model": model, "reference": reference}
+    for config in (decoder.config for decoder in decoders.values()):
+        if config.vocab_size != model.config.vocab_size:
+            raise ValueError("The model and the reference must share one vocabulary.")
+        config.check_tokens(windows)
         if windows.shape[1] > config.context_length:
             raise ValueError(
                 f"Windows of {windows.shape[1]} exceed the context of {config.context_length} tokens."
@@ -69,13 +81,26 @@ def evaluate(
     rows = []
     with progress_bar("Evaluating", len(windows), "window", enabled=progress) as bar:
         for window in windows:
-            ours = _log_probabilities(model, window)
-            row = [_surprise(ours, window)]
-            if reference is not None:
-                theirs = _log_probabilities(reference, window)
-                row += [_surprise(theirs, window), _divergence(theirs, ours)]
-            rows.append([float(value) for value in row])
+            with jax.transfer_guard(
+                "allow"
+            ):  # The window goes to the models' devices, and the scores return.
+                rows.append(_score(decoders, window.astype(np.int32)))
             bar.update()
     means = np.mean(rows, axis=0)
-    compared = () if reference is None else (float(np.exp(means[1])), float(means[2]))
-    return Evaluation(windows[:, 1:].size, float(np.exp(means[0])), *compared)
+    compared = () if reference is None else (math.exp(means[1]), float(means[2]))
+    return Evaluation(windows[:, 1:].size, math.exp(means[0]), *compared)
+
+
+def _score(decoders: dict[str, Decoder], window: np.ndarray) -> list[float]:
+    """Returns each decoder's cross-entropy and then, if there are two, their KL divergence."""
+    predictions = [_log_probabilities(decoder, window) for decoder in decoders.values()]
+    scores = [float(_cross_entropy(prediction, window)) for prediction in predictions]
+    for (name, decoder), score in zip(decoders.items(), scores, strict=True):
+        if not score < _LARGEST_EXPONENT:
+            raise FloatingPointError(
+                f"The {name}'s perplexity is not finite: its weights are damaged, "
+                f"or {decoder.dtype} overflowed."
+            )
+    if len(predictions) == 2:
+        scores.append(float(_kl_divergence(predictions[1], predictions[0])))
+    return scores

@@ -1,17 +1,16 @@
-"""A folder's tokenizer and chat template, without transformers."""
+"""A model's tokenizer, without transformers, and the reading of text files."""
 
-import datetime
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from jax_nvfp4.checkpoint import CheckpointError
 from jax_nvfp4.checkpoint._folder import Location, locate, read_json
 
 
 class Tokenizer:
-    """Text to token ids and back, from the `tokenizer.json` of a folder or a Hugging Face model.
+    """Turns text into token ids and back, by the `tokenizer.json` of a folder or a Hugging Face model.
 
     Attributes:
         chat_template: The Jinja source of the chat template, or `None`.
@@ -39,14 +38,7 @@ class Tokenizer:
             for key, value in settings.items()
             if key.endswith("_token") and isinstance(value, str | dict)
         }
-        template = settings.get("chat_template")
-        if (file := self._folder / "chat_template.jinja").is_file():
-            template = read_text(file)
-        elif isinstance(template, list):
-            template = next(
-                (entry.get("template") for entry in template if entry.get("name") == "default"), None
-            )
-        self.chat_template: str | None = template
+        self.chat_template: str | None = _read_chat_template(self._folder, settings)
 
     @property
     def end_token(self) -> int | None:
@@ -55,32 +47,18 @@ class Tokenizer:
         return None if name is None else self._tokenizer.token_to_id(name)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        text.encode()  # Names the cause for a lone surrogate, as from a command line that is not UTF-8.
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]], **variables: Any) -> list[int]:
-        """The ids of messages (`role` and `content`) under the chat template, up to the reply's start."""
-        import jinja2.sandbox
-
-        def raise_exception(message: str) -> NoReturn:
-            raise jinja2.TemplateError(message)
+        """Encodes messages (`role` and `content`) with the chat template, up to the reply's start."""
+        from jax_nvfp4.models._chat_template import render
 
         if self.chat_template is None:
             raise CheckpointError(f"{self._folder} has no chat template")
-        # The template is a stranger's program, hence the sandbox. The options are those it was written for.
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(
-            value, **{"ensure_ascii": False, **options}
-        )
-        environment.globals |= {
-            "raise_exception": raise_exception,
-            "strftime_now": datetime.datetime.now().strftime,
-        }
-        context = {**self._special_tokens, "tools": None, "documents": None, "add_generation_prompt": True}
         try:
-            text = environment.from_string(self.chat_template).render(context | variables, messages=messages)
-        except Exception as error:
+            text = render(self.chat_template, {**self._special_tokens, **variables, "messages": messages})
+        except Exception as error:  # A template is a program, and may raise anything.
             raise CheckpointError(f"{self._folder}: the chat template failed: {error}") from None
         return self.encode(text, add_special_tokens=False)
 
@@ -88,25 +66,47 @@ class Tokenizer:
         return self._tokenizer.decode([int(token) for token in ids], skip_special_tokens=True)
 
     def decode_stream(self, ids: Iterable[int], context: Sequence[int] = ()) -> Iterator[str]:
-        """The text of `ids` piece by piece, as it follows `context`. No character is cut in two."""
+        """Yields the text of `ids` piece by piece, as it follows `context`. No character is cut in two."""
+        # Not the library's DecodeStream, which raises when a model emits a byte that is not valid UTF-8.
         # A token's text depends on its neighbours, so each piece is decoded after the one before it.
-        shown, waiting = list(context[-4:]), []
+        previous, pending = list(context), []
         for token in ids:
-            waiting.append(token)
-            piece = self.decode(shown + waiting)[len(self.decode(shown)) :]
+            pending.append(token)
+            piece = self._decode_after(previous, pending)
             if piece and not piece.endswith("\N{REPLACEMENT CHARACTER}"):
                 yield piece
-                shown, waiting = waiting, []
-        if rest := self.decode(shown + waiting)[len(self.decode(shown)) :]:
+                previous, pending = pending, []
+        if rest := self._decode_after(previous, pending):
             yield rest
+
+    def _decode_after(self, previous: list[int], ids: list[int]) -> str:
+        before, whole = self.decode(previous), self.decode(previous + ids)
+        # With byte fallback, one invalid byte turns the valid bytes before it into U+FFFD too.
+        return whole[len(before) :] if whole.startswith(before) else self.decode(ids)
+
+
+def _read_chat_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
+    if (file := folder / "chat_template.jinja").is_file():
+        return read_text(file)
+    # Multimodal models of transformers 4 keep it with their processor.
+    template = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
+    if isinstance(template, list):
+        return next((entry.get("template") for entry in template if entry.get("name") == "default"), None)
+    return template
 
 
 def read_text(file: Path) -> str:
-    """A UTF-8 file, without its byte-order mark and with `\\n` for any line ending."""
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
-    if "\0" in text:
-        raise ValueError(f"{file} is not UTF-8 text (it holds NUL bytes, as UTF-16 does); save it as UTF-8")
-    return text
+    """Reads a UTF-8 file, without its byte-order mark and with `\\n` for any line ending."""
+    return "".join(read_pieces(file, -1))
+
+
+def read_pieces(file: Path, length: int) -> Iterator[str]:
+    """Yields the text that `read_text` returns, `length` characters at a time."""
+    with file.expanduser().open(encoding="utf-8-sig") as stream:
+        try:
+            while piece := stream.read(length):
+                if "\0" in piece:  # As in UTF-16 without a byte-order mark.
+                    raise UnicodeError
+                yield piece
+        except UnicodeError:
+            raise ValueError(f"{file} is not UTF-8 text; save it as UTF-8") from None

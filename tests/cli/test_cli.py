@@ -3,12 +3,12 @@
 import codecs
 import re
 
+import decoders
 import folders
 import jax
 import pytest
 
 import jax_nvfp4 as nvfp4
-from jax_nvfp4 import models
 from jax_nvfp4.cli import _check, main
 
 TEXT = "".join(f"Line {i * i % 97} of the café's {i}th text.\n" for i in range(40))
@@ -34,11 +34,6 @@ def test_generate_swaps_a_dense_model_and_reports(run, dense):
     assert "reading 23 tokens of prompt" in remarks  # <user>Hi {{ 1 }}<reply>
     assert re.search(r"Weights: .* -> .*8 layers in NVFP4", remarks) and "tokens per second" in remarks
     assert f"each token: {nvfp4.explain((1, 128), (128, 128)).implementation}" in remarks
-
-
-def test_streamed_text_is_never_cut_inside_a_character(dense):
-    tokenizer = models.Tokenizer(dense)
-    assert list(tokenizer.decode_stream(tokenizer.encode("é日a"))) == ["é", "日", "a"]
 
 
 def test_calibration_brings_a_model_nearer_and_windows_text_reads_alike(run, dense, tmp_path):
@@ -71,6 +66,30 @@ def test_errors_are_one_line(run, dense, tmp_path):
     ]:
         status, _, message = run(*arguments)
         assert status == 1 and cause in message and message.count("\n") == 1
+
+
+def test_bad_options_and_results_are_errors(run, dense, tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    scored = "--text", tmp_path / "text", "--max-windows", 1
+    for arguments, cause in [
+        (("perplexity", decoders.damaged_copy(tmp_path), *scored), "not finite"),
+        (("perplexity", dense, *scored, "--window", 10**6), "exceeds the model's context"),
+        (("generate", dense, "--prompt", "Hi", "--seed", 2**70), "seed"),
+        (("generate", dense, "--prompt", "caf\udce9"), "utf-8"),
+    ]:
+        status, result, message = run(*arguments)
+        assert (status, result) == (1, "") and cause in message.splitlines()[-1]
+
+
+def test_perplexity_reads_no_more_of_a_text_than_it_scores(run, dense, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "short").write_bytes(TEXT.encode())
+    (tmp_path / "long").write_bytes(TEXT.encode() * 500 + b"\xff")
+    short, long = (
+        run("perplexity", dense, f"--text=~/{name}", "--window", 128, "--max-windows", 2)[:2]
+        for name in ("short", "long")
+    )
+    assert short == long and short[0] == 0 and "Tokens: 2 x 128" in short[1]
 
 
 def test_info_names_the_device(run):

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from decoders import logits, random_decoder
 
 from jax_nvfp4 import models
 
@@ -25,8 +26,8 @@ def test_each_token_is_the_likeliest_of_the_specification(name):
     whole = np.array([[*prompt, *new, *[0] * 7][:26] for prompt, new in zip(PROMPTS, tokens, strict=True)])
     with jax.default_device("cpu"):
         reference = models.load(folders.CHECKPOINTS / name, dtype=jnp.float32)
-        logits = np.asarray(jax.jit(lambda model: model(whole))(reference))
-    for prompt, new, rows in zip(PROMPTS, tokens, logits, strict=True):
+        scores = np.asarray(jax.jit(lambda model: model(whole))(reference))
+    for prompt, new, rows in zip(PROMPTS, tokens, scores, strict=True):
         rows = rows[len(prompt) - 1 :][:19]
         assert (rows.max(-1) - rows[np.arange(19), new] < 0.01 * rows.std()).all()
 
@@ -46,9 +47,61 @@ def test_sampling_follows_its_seed(llama):
     assert first.tolist() == again.tolist() != other.tolist()
 
 
+def test_all_64_bits_of_the_seed_count(llama):
+    low, high = (
+        models.generate(llama, PROMPTS[0], 8, temperature=1.0, top_k=50, seed=s) for s in (1, 2**32 + 1)
+    )
+    assert low.tolist() != high.tolist()
+
+
 @pytest.mark.parametrize(
-    ("prompt", "count", "cause"), [([], 4, "one or more"), ([256], 4, "must lie in"), ([1], 10**9, "context")]
+    ("options", "kept"),
+    [({}, 6), ({"top_k": 3}, 3), ({"top_p": 0.6}, 2), ({"top_p": 0.01}, 1), ({"top_k": 3, "top_p": 0.8}, 2)],
+    ids=str,
 )
-def test_bad_prompts(llama, prompt, count, cause):
+def test_tokens_are_drawn_from_the_truncated_distribution(options, kept):
+    chances, order = np.array([0.45, 0.25, 0.12, 0.08, 0.06, 0.04]), np.array([4, 1, 5, 0, 3, 2])
+    model = random_decoder(vocab_size=6, num_hidden_layers=1)
+    # With a norm that keeps one feature, the head's row for it sets the distribution at temperature 2.
+    model.norm.scale[...] = jnp.eye(32)[0]
+    model.lm_head.kernel[...] = jnp.ones((32, 6))
+    row = 2 * np.log(chances[order]) / logits(model, np.array([1]))[0, 0]
+    model.lm_head.kernel[...] = jnp.tile(row, (32, 1))
+
+    drawn = models.generate(model, [[1]] * 1000, 1, temperature=2.0, **options)
+    expected = np.where(order < kept, chances[order], 0) / chances[:kept].sum()
+    observed = np.bincount(drawn[:, 0], minlength=6) / 1000
+    np.testing.assert_array_equal(observed > 0, expected > 0)
+    np.testing.assert_allclose(observed, expected, atol=0.05)
+
+
+def test_prompts_of_several_chunks():
+    model, rng = random_decoder(max_position_embeddings=4096), np.random.default_rng(0)
+    prompts = [rng.integers(64, size=length) for length in (2100, 1030, 3)]
+    with jax.default_matmul_precision("highest"):
+        tokens = models.generate(model, prompts, 6)
+    for prompt, new in zip(prompts, tokens, strict=True):
+        whole = np.pad(np.concatenate([prompt, new]), (0, 2100 - len(prompt)))
+        np.testing.assert_array_equal(new, logits(model, whole)[len(prompt) - 1 :][:6].argmax(-1))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"prompts": []}, "one or more"),
+        ({"prompts": [256]}, "must lie in"),
+        ({"max_new_tokens": 10**9}, "context"),
+        ({"max_new_tokens": 2.5}, "max_new_tokens"),
+        ({"stop_tokens": "</s>"}, "stop_tokens"),
+        ({"stop_tokens": ["</s>"]}, "stop_tokens"),
+        ({"stop_tokens": 2}, "stop_tokens"),
+        ({"seed": 2**70}, "seed"),
+        ({"top_k": 0.9}, "top_k"),
+        ({"top_p": 0}, "top_p"),
+        ({"temperature": np.nan}, "temperature"),
+    ],
+    ids=str,
+)
+def test_bad_requests_are_refused_before_the_first_step(llama, arguments, cause):
     with pytest.raises(ValueError, match=cause):
-        models.generate(llama, prompt, count)
+        models.stream(llama, **{"prompts": [1], "max_new_tokens": 4} | arguments)
