@@ -9,6 +9,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 CHECKPOINTS = Path(__file__).parent / "data" / "checkpoints"
+STACKED = CHECKPOINTS.parent / "stacked_experts"
 DENSE = CHECKPOINTS / "llama_source_bf16"
 MODELOPT = CHECKPOINTS / "llama_modelopt_nvfp4"
 # These folders hold only a config. Their tensors are those of another, less the activation scales.
@@ -17,6 +18,8 @@ QUANTIZED = sorted(path.name for path in CHECKPOINTS.iterdir() if path.is_dir() 
 
 _DTYPES = {
     "U8": np.uint8,
+    "I8": np.int8,
+    "I32": np.int32,
     "F32": np.float32,
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
@@ -47,13 +50,39 @@ def read_raw(folder):
     return tensors
 
 
-def write_raw(folder, tensors):
+def write_raw(folder, tensors, file="model.safetensors"):
     names, header, data = {np.dtype(dtype): name for name, dtype in _DTYPES.items()}, {}, b""
     for name, value in tensors.items():
         offsets = [len(data), len(data) + value.nbytes]
         header[name] = {"dtype": names[value.dtype], "shape": value.shape, "data_offsets": offsets}
         data += value.tobytes()
-    join_file(folder / "model.safetensors", header, data)
+    join_file(folder / file, header, data)
+
+
+def create(folder, tensors, **config):
+    """A checkpoint of these tensors, written without the package's help. A shape stands for random values."""
+    random = np.random.default_rng(0)
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    write_raw(
+        folder,
+        {
+            name: random.normal(0, 0.1 + i % 3, value).astype(ml_dtypes.bfloat16)
+            if type(value) is tuple
+            else value
+            for i, (name, value) in enumerate(tensors.items())
+        },
+    )
+    return folder
+
+
+def files_in(folder):
+    """The content of every file that can be read, by its name."""
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def read_json(file):
+    return json.loads(file.read_text())
 
 
 def copy(name, parent):

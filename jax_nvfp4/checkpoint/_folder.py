@@ -1,78 +1,57 @@
 """A model folder: where it is, its JSON files, and which files hold its tensors."""
 
+import glob
 import json
 import os
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from jax_nvfp4.checkpoint import _hub
 from jax_nvfp4.checkpoint._errors import CheckpointError
 from jax_nvfp4.checkpoint._safetensors import Stored, read_header
+from jax_nvfp4.checkpoint._staging import finish_interrupted_move
 
 Location = str | os.PathLike[str]
 
 CONFIG = "config.json"
 QUANT_CONFIG = "hf_quant_config.json"
+GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-# What goes with a model whatever its weights are: fetched from the hub, and copied into a quantized folder.
-COMPANIONS = (
-    "generation_config.json",
+TOKENIZER_FILES = (
     "tokenizer.json",
-    "tokenizer.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
     "chat_template.jinja",
-    "LICENSE",
-    "LICENSE.txt",
-    "NOTICE",
+    "chat_template.json",
 )
 MAX_JSON_BYTES = 256 * 2**20
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
-
-def locate(path_or_repo: Location) -> Path:
-    """The folder itself or, for a string `owner/name` that is no folder, the download of its small files."""
+def locate(path_or_repo: Location, patterns: Iterable[str] = TOKENIZER_FILES) -> Path:
+    """Returns a model's folder. Of a string `owner/name[@revision]` that is none, it fetches `patterns`."""
     folder = Path(path_or_repo).expanduser()
     if folder.is_dir():
+        finish_interrupted_move(folder)
         return folder
     if folder.exists():
         raise CheckpointError(f"{folder} is a file; give the folder that holds {CONFIG} and the weights")
-    if isinstance(path_or_repo, str) and _HUB_NAME.fullmatch(path_or_repo):
-        return _download(path_or_repo, [CONFIG, QUANT_CONFIG, INDEX, *COMPANIONS])
-    raise FileNotFoundError(f"{folder} is neither a folder nor a Hugging Face name of the form owner/name")
+    if isinstance(path_or_repo, str) and _hub.HUB_NAME.fullmatch(path_or_repo):
+        return _hub.download(path_or_repo, patterns)
+    raise FileNotFoundError(
+        f"{folder} is neither a folder nor a Hugging Face name of the form owner/name or owner/name@revision"
+    )
 
 
-def fetch_weights(path_or_repo: Location, folder: Path) -> None:
-    """Completes the folder that `locate` gave. It is a step apart so that a model can be refused first."""
-    if Path(path_or_repo).expanduser() != folder:
-        files = sorted(set(_read_index(folder).values())) if (folder / INDEX).exists() else [WEIGHTS]
-        _download(str(path_or_repo), files, revision=folder.name)
-
-
-def _download(repo: str, files: list[str], revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm
-
-    class LateBar(tqdm):
-        """Shows nothing for files that are already in the cache."""
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **{**options, "delay": 2})
-
-    try:
-        return Path(snapshot_download(repo, allow_patterns=files, revision=revision, tqdm_class=LateBar))
-    except OSError as error:
-        raise OSError(f"{repo} is not a folder here, and downloading it failed: {error}") from error
+def weight_patterns(folder: Path) -> list[str]:
+    """Returns patterns for every file that may hold the tensors of a folder whose index is in place."""
+    shards = read_index(folder).values() if (folder / INDEX).exists() else ()
+    return sorted(map(glob.escape, {WEIGHTS, *shards}))
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    """The JSON object in a file; an empty one if there is no such file."""
+    """Returns the JSON object in a file, or an empty one if there is no such file."""
     if not file.exists():
         return {}
     if not file.is_file() or file.stat().st_size > MAX_JSON_BYTES:
@@ -86,7 +65,8 @@ def read_json(file: Path) -> dict[str, Any]:
     return value
 
 
-def _read_index(folder: Path) -> dict[str, str]:
+def read_index(folder: Path) -> dict[str, str]:
+    """Returns the file that the index names for each tensor."""
     index = folder / INDEX
     shard_of = read_json(index).get("weight_map")
     if not isinstance(shard_of, dict) or not shard_of:
@@ -98,38 +78,49 @@ def _read_index(folder: Path) -> dict[str, str]:
         path = PureWindowsPath(shard)
         if path.anchor or ".." in path.parts:
             raise CheckpointError(f"{index} puts tensor {name!r} in {shard!r}, outside the folder")
-    return shard_of
+    return {name: os.path.normpath(shard) for name, shard in shard_of.items()}
 
 
 def list_tensors(folder: Path, check_metadata: Callable[[Path, dict[str, Any]], None]) -> dict[str, Stored]:
-    """Every tensor of `model.safetensors`, or else of the index's shards. Only headers are read."""
+    """Returns every tensor of `model.safetensors` and of the files that the index names, from the headers."""
+    tensors: dict[str, Stored] = {}
+
+    def add(file: Path) -> None:
+        found, metadata = read_header(file)
+        check_metadata(file, metadata)
+        for name in sorted(found.keys() & tensors.keys()):
+            raise found[name].error(f"is also in {tensors[name].file.name}")
+        tensors.update(found)
+
+    shard_of = read_index(folder) if (folder / INDEX).exists() else {}
     if (folder / WEIGHTS).is_file():
-        return _read_files([folder / WEIGHTS], check_metadata)
-    if not (folder / INDEX).exists():
+        add(folder / WEIGHTS)
+        shard_of = _entries_beyond(tensors, shard_of, folder)
+    elif not shard_of:
         raise CheckpointError(
             f"{folder} has neither {WEIGHTS} nor {INDEX}. Pickled weights (.bin, .pt) are never read"
         )
 
-    shard_of = _read_index(folder)
     first_tensor = {shard: name for name, shard in reversed(shard_of.items())}
-    for shard, name in first_tensor.items():
+    for shard, name in sorted(first_tensor.items()):
         if not os.path.isfile(folder / shard):
             raise CheckpointError(f"{folder / shard} is missing; {INDEX} puts tensor {name!r} in it")
-    tensors = _read_files(sorted({folder / shard for shard in first_tensor}), check_metadata)
+        add(folder / shard)
     for name, shard in shard_of.items():
         if name not in tensors:
             raise CheckpointError(f"{folder / shard} has no tensor {name!r}, though {INDEX} says so")
     return tensors
 
 
-def _read_files(
-    files: Iterable[Path], check_metadata: Callable[[Path, dict[str, Any]], None]
-) -> dict[str, Stored]:
-    tensors: dict[str, Stored] = {}
-    for file in files:
-        found, metadata = read_header(file)
-        check_metadata(file, metadata)
-        for name in sorted(found.keys() & tensors.keys()):
-            raise found[name].error(f"is also in {tensors[name].file.name}")
-        tensors |= found
-    return tensors
+def _entries_beyond(single_file: dict[str, Stored], shard_of: dict[str, str], folder: Path) -> dict[str, str]:
+    """Returns the entries of an index that add to the tensors of `model.safetensors`."""
+    shards = set(shard_of.values())
+    present = {shard for shard in shards if os.path.isfile(folder / shard)}
+    # An index that was left from an earlier, sharded save, or that describes a second copy of the model.
+    if WEIGHTS not in shards and (not present or shard_of.keys() <= single_file.keys()):
+        return {}
+    return {
+        name: shard
+        for name, shard in shard_of.items()
+        if shard != WEIGHTS and (shard in present or name not in single_file)
+    }

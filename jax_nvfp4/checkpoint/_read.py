@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,9 +15,23 @@ from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._format.partition_spec import partition_spec
 from jax_nvfp4._format.validation import float_dtype
 from jax_nvfp4._progress import progress_bar
-from jax_nvfp4.checkpoint._folder import CONFIG, Location, fetch_weights, list_tensors, locate, read_json
-from jax_nvfp4.checkpoint._scheme import check_metadata, read_scheme
-from jax_nvfp4.checkpoint._tensors import Tensor, interpret
+from jax_nvfp4.checkpoint._engines import is_auxiliary
+from jax_nvfp4.checkpoint._experts import with_experts_apart
+from jax_nvfp4.checkpoint._folder import (
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    QUANT_CONFIG,
+    Location,
+    list_tensors,
+    locate,
+    read_json,
+    weight_patterns,
+)
+from jax_nvfp4.checkpoint._hub import pinned
+from jax_nvfp4.checkpoint._interpret import interpret
+from jax_nvfp4.checkpoint._scheme import check_metadata, read_scheme, text_config
+from jax_nvfp4.checkpoint._tensors import Tensor
 
 ShardingOf = Callable[[str, tuple[int, ...]], jax.sharding.NamedSharding | None]
 
@@ -24,24 +39,41 @@ ShardingOf = Callable[[str, tuple[int, ...]], jax.sharding.NamedSharding | None]
 class Checkpoint(Mapping[str, Tensor]):
     """A folder's tensors by name. Headers are read and checked at the first look-up, and values on demand.
 
+    Weights are not downloaded before that look-up, so a model can be refused by its config alone.
+
+    Args:
+        path_or_repo: A folder or a Hugging Face name.
+        experts_apart: Whether stacked experts are shown as a layer for each expert and projection.
+
     Attributes:
         folder: Where the files are.
+        location: The absolute path, or the Hugging Face name with its commit.
         config: The content of `config.json`, empty if there is none.
         dtype: The dtype that the config gives for the model, or bfloat16.
+        scheme: What the configs say of quantization.
     """
 
-    def __init__(self, path_or_repo: Location) -> None:
-        self.folder = locate(path_or_repo)
+    def __init__(self, path_or_repo: Location, *, experts_apart: bool = False) -> None:
+        self.folder = locate(path_or_repo, (CONFIG, QUANT_CONFIG, GENERATION_CONFIG, INDEX))
+        is_local = self.folder == Path(path_or_repo).expanduser()
+        self.location: Location = (
+            self.folder.resolve() if is_local else pinned(str(path_or_repo), self.folder)
+        )
         self.config: dict[str, Any] = read_json(self.folder / CONFIG)
-        declared = self.config.get("dtype") or self.config.get("torch_dtype")
+        dtypes = (
+            c.get(key) for c in (self.config, text_config(self.config)) for key in ("dtype", "torch_dtype")
+        )
+        declared = next(filter(None, dtypes), None)
         self.dtype = jnp.dtype(declared if declared in ("float16", "float32") else jnp.bfloat16)
-        self._scheme = read_scheme(self.folder, self.config)
-        self._origin = path_or_repo
+        self.scheme = read_scheme(self.folder, self.config)
+        self._experts_apart = experts_apart
 
     @functools.cached_property
     def _tensors(self) -> dict[str, Tensor]:
-        fetch_weights(self._origin, self.folder)
-        tensors = interpret(list_tensors(self.folder, check_metadata), self._scheme, self.dtype)
+        locate(self.location, weight_patterns(self.folder))
+        tensors = interpret(list_tensors(self.folder, check_metadata), self.scheme, self.dtype)
+        if self._experts_apart:
+            tensors = with_experts_apart(tensors, self.config, lambda module: not is_auxiliary(module))
         return {name: tensors[name] for name in sorted(tensors, key=_natural_order)}
 
     def __getitem__(self, name: str) -> Tensor:
@@ -80,7 +112,7 @@ def load_checkpoint(
     """Reads a ModelOpt, compressed-tensors or unquantized Hugging Face checkpoint, one tensor at a time.
 
     Args:
-        path_or_repo: A folder, or a Hugging Face name such as `"owner/model"`.
+        path_or_repo: A folder, or a Hugging Face name such as `"owner/model"` or `"owner/model@revision"`.
         dtype: What NVFP4 weights dequantize to and other floating-point weights are converted to. By default
             quantized weights take the config's dtype, and the others keep theirs.
         sharding: A function from a tensor's name and dense shape to its `NamedSharding`, or to `None`.
@@ -88,8 +120,9 @@ def load_checkpoint(
 
     Returns:
         A dict from names to arrays. An NVFP4 layer is one `NVFP4Array` `[N, K]` under `<layer>.weight`, and
-        `<layer>.input_scale` always multiplies. FP8 weights are dense. Other tensors keep their names; 64-bit
-        ones stay NumPy arrays unless JAX's 64-bit mode is on.
+        `<layer>.input_scale` always multiplies. Stacked NVFP4 experts are one `NVFP4Array` of the dense
+        tensor's name and shape. FP8 weights are dense. Other tensors keep their names; 64-bit ones stay NumPy
+        arrays unless JAX's 64-bit mode is on.
 
     Raises:
         CheckpointError: A file is damaged, or uses a scheme that is not implemented.

@@ -56,6 +56,11 @@ class Stored:
     def describe(self) -> str:
         return f"{self.dtype.name}{list(self.shape)}"
 
+    def rows(self, rows: range) -> "Stored":
+        """Returns where a run of the first axis lies."""
+        offset = self.offset + rows.start * (self.nbytes // self.shape[0])
+        return dataclasses.replace(self, shape=(len(rows), *self.shape[1:]), offset=offset)
+
     def read(self) -> np.ndarray:
         # Not a memory map: a file that shrinks under one kills the process.
         data = np.fromfile(self.file, np.uint8, self.nbytes, offset=self.offset)
@@ -77,7 +82,7 @@ def _tensor_error(file: Path, name: str, problem: str) -> CheckpointError:
 
 
 def read_header(file: Path) -> tuple[dict[str, Stored], dict[str, Any]]:
-    """The tensors of a file and its metadata, once the header has been checked against the file."""
+    """Returns the tensors of a file and its metadata, once the header has been checked against the file."""
     header, data_start, file_size = _parse_header(file)
     metadata = header.pop("__metadata__", None) or {}
     if not isinstance(metadata, dict):
@@ -189,8 +194,6 @@ class FileWriter:
             for tensor in tensors:
                 self._spool.seek(tensor.offset)
                 stream.write(self._spool.read(tensor.nbytes))
-            stream.flush()
-            os.fsync(stream.fileno())
         self.close()
 
     def close(self) -> None:

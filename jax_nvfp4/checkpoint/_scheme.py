@@ -5,6 +5,7 @@ refuse schemes whose tensors look like ours and mean something else, and to give
 """
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,23 @@ COMFYUI = "was written for ComfyUI, which packs the nibbles in the other order; 
 
 @dataclasses.dataclass
 class Scheme:
-    """The block sizes that NVFP4 layers may have, and the tiles that FP8 layers may be scaled by."""
+    """What a checkpoint declares.
+
+    Attributes:
+        block_sizes: The block sizes that NVFP4 layers may have.
+        fp8_tiles: The tiles that FP8 layers may be scaled by.
+        quantizes_x: Whether engines quantize the inputs of its NVFP4 layers.
+    """
 
     block_sizes: set[int] = dataclasses.field(default_factory=lambda: {16})
     fp8_tiles: set[tuple[int, int]] = dataclasses.field(default_factory=set)
+    quantizes_x: bool = False
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the part of a multimodal model's config that describes its language model, or all of it."""
+    inner = config.get("text_config")
+    return inner if isinstance(inner, Mapping) else config
 
 
 def check_metadata(file: Path, metadata: dict[str, Any]) -> None:
@@ -44,15 +58,15 @@ def check_metadata(file: Path, metadata: dict[str, Any]) -> None:
 
 def read_scheme(folder: Path, config: dict[str, Any]) -> Scheme:
     scheme = Scheme()
-    if embedded := config.get("quantization_config"):
-        _Reader(folder / CONFIG, scheme).read_any(embedded)
+    if embedded := config.get("quantization_config") or text_config(config).get("quantization_config"):
+        _SchemeReader(folder / CONFIG, scheme).read_any(embedded)
     if separate := read_json(folder / QUANT_CONFIG):
-        _Reader(folder / QUANT_CONFIG, scheme).read_modelopt(separate)
+        _SchemeReader(folder / QUANT_CONFIG, scheme).read_modelopt(separate)
     return scheme
 
 
 @dataclasses.dataclass
-class _Reader:
+class _SchemeReader:
     file: Path
     scheme: Scheme
 
@@ -77,6 +91,7 @@ class _Reader:
             if entry.get("has_zero_point"):
                 raise self.unsupported(f"has_zero_point{where}", True, (False,))
             self.add_block_size(entry.get("group_size"))
+            self.scheme.quantizes_x |= algorithm in ("NVFP4", "NVFP4_AWQ")
         self.read_groups(section)
 
     def read_compressed_tensors(self, section: dict[str, Any]) -> None:
@@ -99,6 +114,7 @@ class _Reader:
                 raise self.unsupported(f"symmetric in {name}", False, (True,))
             if weights.get("num_bits") == 4:
                 self.add_block_size(weights.get("group_size"))
+                self.scheme.quantizes_x |= bool(group.get("input_activations"))
             match weights.get("block_structure"):
                 case [int(rows), int(columns)] if rows > 0 and columns > 0:
                     self.scheme.fp8_tiles.add((rows, columns))

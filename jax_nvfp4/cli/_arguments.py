@@ -51,10 +51,11 @@ def parser() -> argparse.ArgumentParser:
 
     add = command("quantize", "write a dense model as a ModelOpt-format NVFP4 folder").add_argument
     add("model", metavar="MODEL", help=_MODEL)
-    add("out", metavar="OUT", type=Path, help="the folder to create")
+    add("out", metavar="OUT", type=Path, help="the folder to write")
     add("--method", choices=METHODS, default="mse", help="default: %(default)s")
     add("--calibration", type=Path, metavar="FILE", help="UTF-8 text like the model's use; turns on GPTQ")
-    add("--window", type=_count, default=512, metavar="TOKENS", help="of calibration; default: %(default)s")
+    add("--quantize-x", action="store_true", help="have engines quantize activations; needs --calibration")
+    add("--window", type=_count, metavar="TOKENS", help=f"of calibration; default: at most {DEFAULT_WINDOW}")
     add("--max-windows", type=_count, default=32, metavar="N", help="of calibration; default: %(default)s")
     add("--exclude", action="append", metavar="PATTERN", help="layers to leave dense, such as 'layers.0'")
     add("--head", action="store_true", help="quantize an untied lm_head too")
@@ -66,7 +67,7 @@ def parser() -> argparse.ArgumentParser:
         dest="max_shard_bytes",
         help="default: 5",
     )
-    add("--overwrite", action="store_true", help="replace the checkpoint at OUT, and all else in that folder")
+    add("--overwrite", action="store_true", help="replace the checkpoint at OUT; other files there stay")
 
     add = command("perplexity", "measure perplexity, and KL divergence from a reference model").add_argument
     add("model", metavar="MODEL", help=_MODEL)

@@ -4,12 +4,20 @@ import argparse
 import collections
 import signal
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
 from jax_nvfp4 import models
 from jax_nvfp4._swap.report import format_bytes
-from jax_nvfp4.models._tokenizer import read_text
+from jax_nvfp4.checkpoint._folder import CONFIG
+from jax_nvfp4.checkpoint._read import Checkpoint
+from jax_nvfp4.cli._arguments import DEFAULT_WINDOW
+from jax_nvfp4.models._tokenizer import read_pieces
+
+# Ample for any text, so that a passage fills a window. Tokenizing takes far more memory than the text.
+_CHARACTERS_PER_TOKEN = 32
 
 
 def run(options: argparse.Namespace) -> int:
@@ -22,6 +30,7 @@ def run(options: argparse.Namespace) -> int:
             options.out,
             method=options.method,
             calibration=calibration,
+            quantize_x=options.quantize_x,
             exclude=options.exclude,
             head=options.head,
             max_shard_bytes=options.max_shard_bytes,
@@ -39,22 +48,47 @@ def run(options: argparse.Namespace) -> int:
         print(f"{label} ({note}): {listed}" if note else f"{label}: {len(paths)} layers")
     if report.note:
         print(report.note)
-    written = sum(file.stat().st_size for file in options.out.expanduser().glob("*.safetensors"))
+    written = Checkpoint(options.out).nbytes
     print(f"Wrote {options.out}, with {format_bytes(written)} of weights")
     return 0
 
 
-def _calibration_batches(options: argparse.Namespace) -> list[np.ndarray]:
-    """Windows of token ids `[1, length]`, spread evenly over the text."""
-    text = read_text(options.calibration)
-    if not text.strip():
+def _calibration_batches(options: argparse.Namespace) -> Iterator[np.ndarray]:
+    """Returns windows of token ids `[1, length]`, spread evenly over the text."""
+    checkpoint = Checkpoint(options.model)
+    context = models.Config.from_dict(checkpoint.config, checkpoint.folder / CONFIG).context_length
+    window = options.window or min(DEFAULT_WINDOW, context)
+    if window > context:
+        raise ValueError(f"--window {window} exceeds the model's context of {context} tokens")
+    tokenizer = models.Tokenizer(checkpoint.location)
+    passages = _passages(options.calibration, options.max_windows, window * _CHARACTERS_PER_TOKEN)
+    if not any(passage.strip() for passage in passages):
         raise ValueError(f"{options.calibration} holds no text")
-    tokens = np.array(models.Tokenizer(options.model).encode(text), np.int32)
-    length = min(options.window, len(tokens))
-    count = min(options.max_windows, round(len(tokens) / length))
-    print(
-        f"Calibrating on {count} x {length} of the {len(tokens)} tokens of {options.calibration}",
-        file=sys.stderr,
-    )
-    starts = np.linspace(0, len(tokens) - length, count).astype(int)
-    return [tokens[None, start : start + length] for start in starts]
+
+    encoded = [np.array(tokenizer.encode(passage), np.int32) for passage in passages]
+    length = min(window, max(map(len, encoded)))
+    if len(encoded) == 1:
+        [tokens] = encoded
+        count = min(options.max_windows, round(len(tokens) / length))
+        encoded = [tokens[start:] for start in np.linspace(0, len(tokens) - length, count).astype(int)]
+    windows = [tokens[None, :length] for tokens in encoded if len(tokens) >= length]
+
+    def announced() -> Iterator[np.ndarray]:  # Once the destination has passed its checks.
+        print(f"Calibrating on {len(windows)} x {length} tokens of {options.calibration}", file=sys.stderr)
+        yield from windows
+
+    return announced()
+
+
+def _passages(file: Path, count: int, size: int) -> list[str]:
+    """Returns a short text whole. Of a long one, it returns `count` evenly spaced passages of `size`."""
+    kept: list[str] = []
+    stride = 1
+    for i, passage in enumerate(read_pieces(file, size)):
+        if i % stride == 0:
+            kept.append(passage)
+        if len(kept) == 16 * count:
+            kept, stride = kept[::2], 2 * stride
+    if stride == 1 and len(kept) <= count:
+        return ["".join(kept)]
+    return [kept[i * len(kept) // count] for i in range(count)]

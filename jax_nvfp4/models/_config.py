@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_nvfp4.checkpoint._origin import Origin
 from jax_nvfp4.checkpoint._tensors import split_name
 from jax_nvfp4.models._attention import AttentionSpec
 from jax_nvfp4.models._builder import Builder
@@ -33,6 +34,7 @@ class Config:
         source: The `config.json` that this came from, as text, which `save` writes back.
         prefix: What the checkpoint's names of the text model's tensors start with.
         head_name: The checkpoint's name of the head.
+        origin: What `save` needs of the checkpoint that the model was loaded from.
     """
 
     # The values of `model_type` and of `architectures` that the family runs.
@@ -68,6 +70,7 @@ class Config:
     source: str = dataclasses.field(repr=False)
     prefix: str = "model."
     head_name: str = "lm_head"
+    origin: Origin | None = dataclasses.field(default=None, repr=False)
 
     @staticmethod
     def from_dict(config: Mapping[str, Any], origin: object = "config") -> "Config":

@@ -12,6 +12,7 @@ from jax_nvfp4._format.array import BLOCK_SIZE
 from jax_nvfp4._format.validation import float_dtype
 from jax_nvfp4.checkpoint import CheckpointError
 from jax_nvfp4.checkpoint._folder import CONFIG, Location, read_json
+from jax_nvfp4.checkpoint._origin import Origin
 from jax_nvfp4.checkpoint._read import Checkpoint
 from jax_nvfp4.checkpoint._tensors import NVFP4Weight
 from jax_nvfp4.models._builder import Projections
@@ -43,7 +44,7 @@ def load(
     Raises:
         CheckpointError: A file is damaged, or asks for something that is not implemented.
     """
-    checkpoint = Checkpoint(path_or_repo)
+    checkpoint = Checkpoint(path_or_repo, experts_apart=True)
     dtype = checkpoint.dtype if dtype is None else float_dtype("dtype", dtype)
     config = _read_config(checkpoint)
     embedding, head = f"{config.prefix}embed_tokens.weight", f"{config.head_name}.weight"
@@ -88,7 +89,7 @@ def _read_config(checkpoint: Checkpoint) -> Config:
     _check_counts(config, checkpoint)
     file = checkpoint.folder / "generation_config.json"
     stop_tokens = dict.fromkeys(Fields(read_json(file), file).indices("eos_token_id") + config.stop_tokens)
-    return dataclasses.replace(config, stop_tokens=tuple(stop_tokens))
+    return dataclasses.replace(config, stop_tokens=tuple(stop_tokens), origin=Origin.of(checkpoint))
 
 
 def _check_counts(config: Config, checkpoint: Checkpoint) -> None:

@@ -1,8 +1,9 @@
-"""A decoder as a ModelOpt-format folder."""
+"""Saves a decoder as a checkpoint."""
 
 import itertools
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,53 +12,134 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_nvfp4._format.array import without_swizzle
-from jax_nvfp4._format.validation import float_dtype
-from jax_nvfp4.checkpoint import save_checkpoint
-from jax_nvfp4.checkpoint._folder import Location
+from jax_nvfp4._format.validation import check_option, float_dtype
+from jax_nvfp4.checkpoint._companions import companions_of, is_tokenizer_file
+from jax_nvfp4.checkpoint._destination import replacing
+from jax_nvfp4.checkpoint._folder import GENERATION_CONFIG, Location, read_json
+from jax_nvfp4.checkpoint._scheme import text_config
 from jax_nvfp4.checkpoint._tensors import split_name
+from jax_nvfp4.checkpoint._write import MAX_SHARD_BYTES, json_bytes, write_model
+from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._decoder import Decoder
+from jax_nvfp4.models._fields import Fields
 from jax_nvfp4.models._load import slots_of_decoder
 from jax_nvfp4.models._slots import Slot
 from jax_nvfp4.nnx import PackedKernel, get_weight
 
 
-def save(model: Decoder, path: Location, *, dtype: DTypeLike | None = None, **options: Any) -> None:
-    """Writes a decoder as a ModelOpt-format folder, with fused layers and experts taken apart again.
+def save(
+    model: Decoder,
+    path: Location,
+    *,
+    dtype: DTypeLike | None = None,
+    quantize_x: bool | None = None,
+    tokenizer_from: Location | None = None,
+    max_shard_bytes: int = MAX_SHARD_BYTES,
+    overwrite: bool = False,
+) -> None:
+    """Writes a decoder as a ModelOpt-format folder, with joined layers and experts taken apart again.
+
+    The generation settings, the tokenizer and the other files of the checkpoint that it was loaded from go
+    with it.
 
     Args:
         model: A decoder, dense or swapped. Adapters must have been merged.
-        path: The folder to create.
+        path: The folder to write.
         dtype: What dense weights are stored in. By default the model's.
-        **options: Those of `save_checkpoint`.
+        quantize_x: Whether to store each layer's `input_scale`, which makes engines quantize activations to
+            4 bits. By default it is stored if the checkpoint that was loaded asked for that, or if the layer
+            itself is configured to.
+        tokenizer_from: A folder or a Hugging Face name whose tokenizer and settings are taken instead.
+        max_shard_bytes, overwrite: As for `save_checkpoint`.
     """
+    check_option("quantize_x", quantize_x, (None, False, True))
     dtype = model.dtype if dtype is None else float_dtype("dtype", dtype)
     if jax.tree.leaves(nnx.state(model, nnx.LoRAParam)):
         raise ValueError("The model has LoRA adapters, which this format cannot hold. Call merge_lora first.")
-    config = json.loads(model.config.source)
-    config |= {key: dtype.name for key in ("dtype", "torch_dtype") if key == "dtype" or key in config}
-    config["tie_word_embeddings"] = model.config.tied_head
-    slots = slots_of_decoder(model)
-    save_checkpoint(path, (pair for slot in slots for pair in _tensors_of(slot, dtype)), config, **options)
+    origin, slots = model.config.origin, slots_of_decoder(model)
+    for slot in slots:
+        if quantize_x and isinstance(slot.holder, PackedKernel) and slot.holder.input_scale is None:
+            raise ValueError(f"quantize_x=True needs calibration, and {slot.path} has no input_scale.")
+
+    def stores_input_scale(slot: Slot) -> bool:
+        if quantize_x is not None:
+            return quantize_x
+        is_configured = isinstance(slot.holder, PackedKernel) and slot.holder.quantize_x in (True, "static")
+        return is_configured or (origin is not None and origin.quantizes_x)
+
+    def tensors() -> Iterator[tuple[str, Any]]:
+        for slot in slots:
+            if isinstance(slot.holder, PackedKernel):
+                yield from packed_tensors(slot, stores_input_scale(slot))
+            else:
+                yield from _apart(
+                    slot, _dense_value(slot, dtype if slot.dtype == model.dtype else slot.dtype), {}
+                )
+        if origin is not None:
+            yield from origin.unused_tensors()
+
+    with replacing(path, _companions(model.config, tokenizer_from), overwrite=overwrite) as folder:
+        write_model(folder, tensors(), _config_json(model.config, dtype), max_shard_bytes)
 
 
-def _tensors_of(slot: Slot, dtype: np.dtype) -> Iterator[tuple[str, Any]]:
-    value: Any
+def packed_tensors(slot: Slot, with_input_scale: bool) -> Iterator[tuple[str, Any]]:
+    """Yields the tensors of an NVFP4 layer under their names in a checkpoint."""
     scales = {}
-    if isinstance(slot.holder, PackedKernel):
-        value = jax.device_get(without_swizzle(get_weight(slot.layers[0])))
-        if slot.holder.input_scale is not None:
-            # An expert that calibration never reached takes the scale under which no other is clipped.
-            recorded = np.asarray(slot.holder.input_scale)
-            scales["input_scale"] = np.where(recorded > 0, recorded, recorded.max())
-        if slot.holder.pre_quant_scale is not None:
-            scales["pre_quant_scale"] = np.asarray(slot.holder.pre_quant_scale)
-    else:
-        value = np.asarray(slot.holder[...]).astype(dtype)
-        value = value if slot.layout is None else slot.layout.fold(value)
+    if with_input_scale and slot.holder.input_scale is not None:
+        # An expert that calibration never reached takes the scale under which no other is clipped.
+        recorded = np.asarray(slot.holder.input_scale)
+        scales["input_scale"] = np.where(recorded > 0, recorded, recorded.max())
+    if slot.holder.pre_quant_scale is not None:
+        scales["pre_quant_scale"] = np.asarray(slot.holder.pre_quant_scale)
+    return _apart(slot, jax.device_get(without_swizzle(get_weight(slot.layers[0]))), scales)
 
+
+def _dense_value(slot: Slot, dtype: np.dtype) -> Any:
+    held = jax.device_get(slot.holder[...])
+    with np.errstate(over="ignore"):
+        value = held.astype(dtype, copy=False)
+    if value is not held and np.isinf(value).sum() > np.isinf(held).sum():
+        raise ValueError(f"{slot.path} holds values too large for {dtype}; save it in {held.dtype}.")
+    return value if slot.layout is None else slot.layout.fold(value)
+
+
+def _apart(slot: Slot, value: Any, scales: dict[str, np.ndarray]) -> Iterator[tuple[str, Any]]:
+    """Yields the part of `value` of each expert and of each layer that is joined, with its scales."""
+    ends = list(itertools.accumulate(slot.widths))
     for i, row in enumerate(slot.rows):
         at = (i,) if slot.stack else ()
-        ends = list(itertools.accumulate(slot.widths))
         for name, start, end in zip(row, [0, *ends], ends, strict=False):
             yield name, value[(*at, slice(start, end))]
             yield from ((split_name(name)[0] + suffix, scale[at]) for suffix, scale in scales.items())
+
+
+def _config_json(config: Config, dtype: np.dtype) -> dict[str, Any]:
+    content = json.loads(config.source)
+    section: Any
+    for section in (content, text_config(content)):
+        section |= {key: dtype.name for key in ("dtype", "torch_dtype") if key == "dtype" or key in section}
+        section["tie_word_embeddings"] = config.tied_head
+    return content
+
+
+def _companions(config: Config, tokenizer_from: Location | None) -> dict[str, Path | bytes]:
+    """Returns the files that go beside the weights. Their generation settings have all the model's stops."""
+    files: dict[str, Path | bytes] = dict(config.origin.companions() if config.origin else {})
+    settings = json.loads(config.origin.generation_config) if config.origin else {}
+    stop_tokens = config.stop_tokens
+    if tokenizer_from is not None:
+        given = companions_of(tokenizer_from)
+        if any(map(is_tokenizer_file, given)):
+            files = {name: file for name, file in files.items() if not is_tokenizer_file(name)}
+        files |= given
+        if file := given.get(GENERATION_CONFIG):
+            settings |= read_json(file)
+            stop_tokens += Fields(read_json(file), file).indices("eos_token_id")
+
+    files.pop(GENERATION_CONFIG, None)
+    in_config = Fields(text_config(json.loads(config.source)), "config").indices("eos_token_id")
+    if {*stop_tokens} - {*in_config, *Fields(settings, GENERATION_CONFIG).indices("eos_token_id")}:
+        settings["eos_token_id"] = list(dict.fromkeys(stop_tokens))
+    if settings:
+        files[GENERATION_CONFIG] = json_bytes(settings)
+    return files

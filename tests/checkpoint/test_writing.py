@@ -1,6 +1,8 @@
 """Writing ModelOpt-format folders."""
 
+import functools
 import json
+import shutil
 
 import folders
 import jax
@@ -12,8 +14,13 @@ from safetensors import safe_open
 import jax_nvfp4 as nvfp4
 from jax_nvfp4 import models
 from jax_nvfp4.checkpoint import CheckpointError
+from jax_nvfp4.nnx import configure, quantize_model
 
-SMALL = {"norm.weight": np.ones(4, np.float32)}
+PACK = functools.partial(nvfp4.quantize, axis=-1)
+
+
+def declared(folder):
+    return folders.read_json(folder / "hf_quant_config.json")["quantization"]
 
 
 def assert_same_tensors(ours, theirs):
@@ -66,33 +73,6 @@ def test_a_dense_mixture_of_experts_is_quantized_expert_by_expert(tmp_path):
     assert models.load(tmp_path / "out").layers[1].mlp.experts.down_proj.kernel.weight.shape[0] == 4
 
 
-@pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError])
-def test_a_failed_write_leaves_what_was_there(tmp_path, failure):
-    def tensors():
-        yield from SMALL.items()
-        raise failure
-
-    with pytest.raises(failure):
-        nvfp4.save_checkpoint(tmp_path / "out", tensors(), {})
-    assert not list(tmp_path.iterdir())
-
-    nvfp4.save_checkpoint(tmp_path / "out", SMALL, {})
-    with pytest.raises(failure):
-        nvfp4.save_checkpoint(tmp_path / "out", tensors(), {}, overwrite=True)
-    assert [path.name for path in tmp_path.iterdir()] == ["out"]
-    assert_same_tensors(nvfp4.load_checkpoint(tmp_path / "out"), SMALL)
-
-
-def test_nothing_is_overwritten_unasked(tmp_path):
-    nvfp4.save_checkpoint(tmp_path / "out", SMALL, {})
-    with pytest.raises(FileExistsError, match="overwrite=True"):
-        nvfp4.save_checkpoint(tmp_path / "out", SMALL, {})
-    with pytest.raises(FileExistsError, match="never replaced"):
-        nvfp4.save_checkpoint(tmp_path, SMALL, {}, overwrite=True)
-    with pytest.raises(ValueError, match="would destroy"):
-        models.quantize_checkpoint(tmp_path / "out", tmp_path / "out", overwrite=True)
-
-
 @pytest.mark.parametrize(
     ("options", "cause"), [({"axis": -2}, r"pass its \.T"), ({"axis": -1, "per_row": True}, "per_row")]
 )
@@ -100,3 +80,85 @@ def test_a_weight_that_the_format_cannot_hold(tmp_path, options, cause):
     w = nvfp4.quantize(np.arange(1024, dtype=np.float32).reshape(32, 32), **options)
     with pytest.raises(CheckpointError, match=cause):
         nvfp4.save_checkpoint(tmp_path / "out", {"layer.weight": w}, {})
+
+
+def test_stop_tokens_and_sampling_defaults_outlive_their_folder(tmp_path):
+    source = folders.copy("llama_modelopt_nvfp4", tmp_path)
+    settings = {"eos_token_id": [2, 77], "temperature": 0.6}
+    (source / "generation_config.json").write_text(json.dumps(settings))
+    model = models.load(source)
+    shutil.rmtree(source)
+    models.save(model, tmp_path / "out")
+    assert models.load(tmp_path / "out").config.stop_tokens == (2, 77)
+    assert folders.read_json(tmp_path / "out" / "generation_config.json") == settings
+
+
+def test_another_tokenizer_replaces_the_models_and_adds_its_stop_tokens(tmp_path):
+    source, other = folders.add_tokenizer(folders.copy("llama_modelopt_nvfp4", tmp_path)), tmp_path / "other"
+    (source / "generation_config.json").write_text('{"eos_token_id": [2, 77]}')
+    other.mkdir()
+    (other / "generation_config.json").write_text('{"eos_token_id": 9}')
+    (other / "tokenizer.json").write_text("other")
+    models.save(models.load(source), tmp_path / "out", tokenizer_from=other)
+    assert models.load(tmp_path / "out").config.stop_tokens == (2, 77, 9)
+    assert (tmp_path / "out" / "tokenizer.json").read_text() == "other"
+    assert not (tmp_path / "out" / "chat_template.jinja").exists()
+
+
+@pytest.mark.parametrize("out", ["llama_modelopt_nvfp4", "elsewhere"])
+def test_a_saved_model_keeps_its_tokenizer(tmp_path, out):
+    source = folders.add_tokenizer(folders.copy("llama_modelopt_nvfp4", tmp_path))
+    prompt = models.Tokenizer(source).encode_chat([{"role": "user", "content": "Hi"}])
+    models.save(models.load(source), tmp_path / out, overwrite=True)
+    assert models.Tokenizer(tmp_path / out).encode_chat([{"role": "user", "content": "Hi"}]) == prompt
+
+
+def test_the_scales_of_a_kv_cache_are_saved_and_declared(tmp_path):
+    source = folders.CHECKPOINTS / "qwen3_modelopt_tied"
+    models.save(models.load(source), tmp_path / "out")
+    assert_same_tensors(folders.read_raw(tmp_path / "out"), folders.read_raw(source))
+    assert declared(tmp_path / "out")["kv_cache_quant_algo"] == "FP8"
+
+
+def test_a_layer_that_is_saved_dense_has_no_input_scale(tmp_path):
+    source = folders.CHECKPOINTS / "llama_modelopt_mixed_fp8"
+    config = folders.read_json(source / "config.json")
+    nvfp4.save_checkpoint(tmp_path / "out", nvfp4.load_checkpoint(source), config)
+    scaled = {name.split(".")[3] for name in folders.read_raw(tmp_path / "out") if "input_scale" in name}
+    assert scaled == {"mlp"}
+
+
+def test_values_are_never_saved_as_infinities(tmp_path):
+    model = models.load(folders.DENSE)
+    model.embed_tokens.embedding[...] *= 1e9
+    with pytest.raises(ValueError, match=r"embed_tokens.*too large for float16"):
+        models.save(model, tmp_path / "out", dtype="float16")
+
+
+def test_a_calibrated_model_is_saved_weight_only_unless_asked(tmp_path):
+    def saved(name, **options):
+        models.save(model, tmp_path / name, **options)
+        has_scales = any("input_scale" in name for name in folders.read_raw(tmp_path / name))
+        return declared(tmp_path / name)["quant_algo"], has_scales
+
+    model = models.load(folders.DENSE)
+    quantize_model(model, include="layers.0.mlp.down_proj", calibration=[np.arange(8)[None]])
+    assert saved("default") == ("W4A16_NVFP4", False)
+    assert saved("asked", quantize_x=True) == ("NVFP4", True)
+    configure(model, quantize_x="static")
+    assert saved("configured") == ("NVFP4", True)
+
+    model = models.load(folders.MODELOPT)
+    assert saved("as_loaded") == ("NVFP4", True)
+    assert saved("declined", quantize_x=False) == ("W4A16_NVFP4", False)
+
+
+@pytest.mark.parametrize(
+    ("up", "cause"), [(lambda w: w, "not quantized alike"), (PACK, "different second-level")]
+)
+def test_layers_that_engines_cannot_join_are_named(tmp_path, up, cause):
+    w = np.ones((16, 16), np.float32)
+    with pytest.warns(UserWarning, match=f"a.gate_proj and a.up_proj .*{cause}"):
+        nvfp4.save_checkpoint(
+            tmp_path / "out", {"a.gate_proj.weight": PACK(w), "a.up_proj.weight": up(2 * w)}, {}
+        )

@@ -45,7 +45,6 @@ def test_calibration_brings_a_model_nearer_and_windows_text_reads_alike(run, den
         "Quantized by gptq"
         in run("quantize", dense, tmp_path / "gptq", "--calibration", windows, "--window", 128)[1]
     )
-    assert nvfp4.load_checkpoint(tmp_path / "gptq")["model.layers.0.mlp.down_proj.input_scale"] > 0
 
     def report(model, text):
         return run("perplexity", tmp_path / model, "--text", text, "--reference", dense, "--window", 128)[1]
