@@ -126,9 +126,9 @@ class _SchemeReader:
     def add_block_size(self, size: Any) -> None:
         if not size:
             return
-        if type(size) is not int or size % 16 or not 0 < size <= 2**16:
+        if type(size) not in (int, float) or size % 16 or not 0 < size <= 2**16:
             raise CheckpointError(f"{self.file}: group_size is {size!r}; NVFP4 needs a multiple of 16")
-        self.scheme.block_sizes.add(size)
+        self.scheme.block_sizes.add(int(size))
 
     def mapping(self, value: Any, what: str) -> dict[str, Any]:
         if value is not None and not isinstance(value, dict):

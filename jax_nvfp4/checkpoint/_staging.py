@@ -106,6 +106,13 @@ def _clean_up(root: Path, target: Path) -> None:
     """Removes another writer's staging folder, or raises if that writer is still running."""
     if root.parent != target and (not os.access(target.parent, os.W_OK) or (root / "old").exists()):
         return  # It cannot be removed, or it holds more than the unfinished files of a new folder.
+    parts = (root / name for name in ("", "old", "new", "lock", "current"))
+    if not all(
+        Path(os.path.realpath(part)).is_relative_to(root.parent.resolve() / root.name) for part in parts
+    ):
+        raise FileExistsError(
+            f"{root} has links that lead out of it, so it is not a staging folder; remove it"
+        )
     try:
         with _lock(root):
             _settle(root, target)

@@ -78,7 +78,7 @@ def write_model(folder: Path, tensors: Tensors, config: Mapping[str, Any], max_s
     if conflict := layers.conflict():
         warnings.warn(
             f"{conflict}. They are saved exactly, but serving engines run such layers as one. For those, "
-            "quantize the layers joined, or use `jax-nvfp4 quantize`.",
+            "use `jax-nvfp4 quantize`, or `share_scales` in `quantize_model`.",
             stacklevel=3,
         )
 

@@ -73,7 +73,8 @@ def test_bytes_arrive_unchanged_and_scales_multiply(name, codes, input_scale, po
 def test_old_spellings_in_a_config_saved_on_windows(tmp_path):
     folder, expected = folders.copy("llama3_ct_shards", tmp_path), folders.expected("llama3_ct_shards")
     file = folder / "config.json"
-    rope = json.loads(file.read_text())["rope_parameters"]
+    config = folders.read_json(file)
+    rope = config["rope_parameters"]
     folders.edit_json(
         file,
         rope_parameters=...,
@@ -81,6 +82,7 @@ def test_old_spellings_in_a_config_saved_on_windows(tmp_path):
         rope_scaling=rope,
         dtype=...,
         torch_dtype="float32",
+        quantization_config=json.loads(json.dumps(config["quantization_config"]), parse_int=float),
     )
     file.write_bytes(codecs.BOM_UTF8 + file.read_bytes().replace(b", ", b",\r\n"))
     np.testing.assert_allclose(

@@ -158,6 +158,15 @@ def test_a_second_writer_is_turned_away(out):
     assert holds(out, NEW)
 
 
+def test_files_behind_a_link_in_a_leftover_are_never_moved(out, tmp_path):
+    elsewhere = put(tmp_path / "elsewhere", USERS)
+    leftover = put(out / ".jax-nvfp4.partial-0", {"obsolete.json": b"[]"})
+    (leftover / "new").symlink_to(elsewhere)
+    with pytest.raises(FileExistsError, match="lead out of it"):
+        nvfp4.load_checkpoint(out)
+    assert folders.files_in(elsewhere) == USERS
+
+
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError])
 @pytest.mark.parametrize("name", ["out", "new"])
 def test_a_failed_write_leaves_what_was_there(out, tmp_path, name, failure):
