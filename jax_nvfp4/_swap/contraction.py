@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
 
 # (x [*batch, ..., K], bias [*batch, N] or None) -> [*batch, ..., N]
-Product = Callable[[jax.Array, jax.Array | None], jax.Array]
+Multiply = Callable[[jax.Array, jax.Array | None], jax.Array]
 
 
 def over_batch(f: Callable[..., jax.Array], layout: Layout) -> Callable[..., jax.Array]:
@@ -24,7 +24,7 @@ def over_batch(f: Callable[..., jax.Array], layout: Layout) -> Callable[..., jax
 
 
 def dot_general(
-    product: Product,
+    multiply: Multiply,
     layout: Layout,
     x: jax.Array,
     bias: jax.Array | None,
@@ -38,7 +38,7 @@ def dot_general(
         raise ValueError(f"The layer contracts axes of sizes {needed}, got {given} in an input of {x.shape}.")
     free = [i for i in range(x.ndim) if i not in contracting + batch]
     x = _merge(x.transpose(*batch, *free, *contracting), len(contracting))
-    y = product(x, None if bias is None else _merge(bias, bias.ndim - len(batch)))
+    y = multiply(x, None if bias is None else _merge(bias, bias.ndim - len(batch)))
     return _split(y, layout.split(y.shape[-1], layout.output))
 
 
@@ -71,7 +71,7 @@ class Equation:
         return Layout(tuple(shape), contracting, tuple(i for i in shared if i not in contracting))
 
 
-def einsum(product: Product, layout: Layout, text: str, x: jax.Array, bias: jax.Array | None) -> jax.Array:
+def einsum(multiply: Multiply, layout: Layout, text: str, x: jax.Array, bias: jax.Array | None) -> jax.Array:
     """The einsum of `x` and the kernel. `bias` has the kernel's kept axes, in the result's order."""
     equation = Equation.parse(text)
     if equation.layout(layout.shape) != layout:
@@ -97,7 +97,7 @@ def einsum(product: Product, layout: Layout, text: str, x: jax.Array, bias: jax.
         if bias.ndim != len(kept):
             bias = bias.reshape([layout.shape[equation.kernel.index(label)] for label in kept])
         bias = bias.transpose([kept.index(label) for label in batch + output])
-    y = dot_general(product, layout, x, bias, *([labels.index(c) for c in g] for g in (contracting, batch)))
+    y = dot_general(multiply, layout, x, bias, *([labels.index(c) for c in g] for g in (contracting, batch)))
     order = [*batch, *(label for label in labels if label not in equation.kernel), *output]
     return y.transpose([order.index(label) for label in result])
 
@@ -105,7 +105,7 @@ def einsum(product: Product, layout: Layout, text: str, x: jax.Array, bias: jax.
 def warn_of_dense_read() -> None:
     warnings.warn(
         "The model reads an NVFP4 layer's kernel itself, so the kernel is dequantized on every call. "
-        "Call the layer (or `attend` of an embedding) to get the 4-bit kernels, or exclude it from the swap.",
+        "Call the layer (or `attend` of an embedding) to multiply in 4 bits, or exclude it from the swap.",
         stacklevel=3,
     )
 

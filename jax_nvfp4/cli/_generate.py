@@ -12,7 +12,7 @@ from jax_nvfp4 import explain, models
 from jax_nvfp4._progress import progress_callback
 from jax_nvfp4._swap.report import format_bytes, tree_bytes
 from jax_nvfp4.models._generate import Sampling, check_integer, chunk_prompts
-from jax_nvfp4.nnx import PackedKernel, quantize_model
+from jax_nvfp4.nnx import PackedParam, quantize_model
 
 
 def run(options: argparse.Namespace) -> int:
@@ -74,8 +74,8 @@ def _encode(tokenizer: models.Tokenizer, options: argparse.Namespace) -> list[in
     return tokenizer.encode_chat([*system, {"role": "user", "content": options.prompt}])
 
 
-def _packed_kernels(model: models.Decoder) -> list[tuple[tuple[object, ...], PackedKernel]]:
-    return [(path, module) for path, module in nnx.iter_modules(model) if isinstance(module, PackedKernel)]
+def _packed_kernels(model: models.Decoder) -> list[tuple[tuple[object, ...], PackedParam]]:
+    return [(path, module) for path, module in nnx.iter_modules(model) if isinstance(module, PackedParam)]
 
 
 def _swap(model: models.Decoder, options: argparse.Namespace) -> str:

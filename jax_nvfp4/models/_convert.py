@@ -31,7 +31,7 @@ from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._families import FAMILIES
 from jax_nvfp4.models._load import load, slots_of_decoder
 from jax_nvfp4.models._save import packed_tensors
-from jax_nvfp4.nnx import PackedKernel, quantize_model
+from jax_nvfp4.nnx import PackedParam, quantize_model
 
 # Rows are quantized this many values at a time, which bounds the working memory.
 _VALUES_PER_STEP = 2**23
@@ -136,7 +136,7 @@ def _calibrate(
     include = re.compile(f"^({'|'.join(map(re.escape, paths))})$")
     with progress_callback("Calibrating", enabled=progress) as advance:
         report = quantize_model(model, include=include, method=method, calibration=batches, progress=advance)
-    packed = (slot for slot in slots_of_decoder(model) if isinstance(slot.holder, PackedKernel))
+    packed = (slot for slot in slots_of_decoder(model) if isinstance(slot.holder, PackedParam))
     return report, dict(pair for slot in packed for pair in packed_tensors(slot, quantize_x))
 
 

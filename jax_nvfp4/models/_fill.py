@@ -20,8 +20,8 @@ from jax_nvfp4.checkpoint._folder import Location
 from jax_nvfp4.checkpoint._read import Checkpoint, to_device
 from jax_nvfp4.checkpoint._tensors import ATTENTION_SCALES, NVFP4Weight, Tensor, is_float, split_name
 from jax_nvfp4.models._slots import Slot, Source, slots_of
-from jax_nvfp4.nnx import PackedKernel, set_weight
-from jax_nvfp4.nnx._layers import install, kernel_of
+from jax_nvfp4.nnx import PackedParam, set_weight
+from jax_nvfp4.nnx._layers import install, param_of
 
 Names = Mapping[str, Source] | Callable[[str], Source]
 
@@ -122,7 +122,7 @@ class _Load:
         load = cls(slot, checkpoint)
         for row in slot.rows:
             load._check_shapes([checkpoint[name] for name in row])
-        if isinstance(slot.holder, PackedKernel) and slot.holder.lora_a is not None and not load.is_packed:
+        if isinstance(slot.holder, PackedParam) and slot.holder.lora_a is not None and not load.is_packed:
             raise ValueError(f"{slot.path} is dense in the checkpoint; exclude it when adding adapters.")
         return load
 
@@ -183,7 +183,7 @@ class _Load:
             return
         value = self._gather(lambda row: _join([self._read_dense(name) for name in row]))
         value = np.asarray(value.reshape(slot.shape) if slot.layout is None else slot.layout.unfold(value))
-        if isinstance(slot.holder, PackedKernel):
+        if isinstance(slot.holder, PackedParam):
             self._install_dense(value)
         else:
             slot.holder.set_raw_value(to_device(value, _sharding_of(slot.holder.get_raw_value())))
@@ -243,7 +243,7 @@ class _Load:
             input_scale=input_scale if usable.any() else None,
             pre_quant_scale=self._gather(self._read_pre_quant_scale) if smoothed else None,
         )
-        kernel = kernel_of(layer)
+        kernel = param_of(layer)
         for variable in (kernel.codes, kernel.block_scales, kernel.scale_bits):
             leaf = variable.get_raw_value()
             variable.set_raw_value(

@@ -24,7 +24,7 @@ from jax_nvfp4.models._decoder import Decoder
 from jax_nvfp4.models._fields import Fields
 from jax_nvfp4.models._load import slots_of_decoder
 from jax_nvfp4.models._slots import Slot
-from jax_nvfp4.nnx import PackedKernel, get_weight
+from jax_nvfp4.nnx import PackedParam, get_weight
 
 
 def save(
@@ -58,18 +58,18 @@ def save(
         raise ValueError("The model has LoRA adapters, which this format cannot hold. Call merge_lora first.")
     origin, slots = model.config.origin, slots_of_decoder(model)
     for slot in slots:
-        if quantize_x and isinstance(slot.holder, PackedKernel) and slot.holder.input_scale is None:
+        if quantize_x and isinstance(slot.holder, PackedParam) and slot.holder.input_scale is None:
             raise ValueError(f"quantize_x=True needs calibration, and {slot.path} has no input_scale.")
 
     def stores_input_scale(slot: Slot) -> bool:
         if quantize_x is not None:
             return quantize_x
-        is_configured = isinstance(slot.holder, PackedKernel) and slot.holder.quantize_x in (True, "static")
+        is_configured = isinstance(slot.holder, PackedParam) and slot.holder.quantize_x in (True, "static")
         return is_configured or (origin is not None and origin.quantizes_x)
 
     def tensors() -> Iterator[tuple[str, Any]]:
         for slot in slots:
-            if isinstance(slot.holder, PackedKernel):
+            if isinstance(slot.holder, PackedParam):
                 yield from packed_tensors(slot, stores_input_scale(slot))
             else:
                 yield from _apart(

@@ -8,8 +8,8 @@ import numpy as np
 from flax import nnx
 
 from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
-from jax_nvfp4.nnx import PackedKernel
-from jax_nvfp4.nnx._layers import SWAPPABLE, kernel_name, layout_of
+from jax_nvfp4.nnx import PackedParam
+from jax_nvfp4.nnx._layers import SWAPPABLE, layout_of, param_name
 from jax_nvfp4.nnx._survey import walk
 
 # One layer of the checkpoint, a tuple to join along the outputs, or a list of either to stack.
@@ -58,7 +58,7 @@ def slots_of(model: nnx.Module, rename: Callable[[str], Source]) -> list[Slot]:
     """Lists the model's weights, except adapters and the layers that `rename` maps to `None`."""
     slots: dict[int, Slot] = {}
     for visit in walk(model):
-        is_weight = isinstance(visit.node, nnx.Param | nnx.BatchStat | PackedKernel)
+        is_weight = isinstance(visit.node, nnx.Param | nnx.BatchStat | PackedParam)
         if not is_weight or isinstance(visit.node, nnx.LoRAParam):
             continue
         layer = visit.ancestors[-1]
@@ -69,7 +69,7 @@ def slots_of(model: nnx.Module, rename: Callable[[str], Source]) -> list[Slot]:
         source = rename(layer_path)
         if source is None:
             continue
-        layout = _layout(layer) if attribute == kernel_name(layer) else None
+        layout = _layout(layer) if attribute == param_name(layer) else None
         suffix = "weight" if layout is not None else _TORCH_NAMES.get(attribute, attribute)
         rows = [
             tuple(f"{name}.{suffix}".lstrip(".") for name in ((row,) if isinstance(row, str) else row))

@@ -13,12 +13,12 @@ from jax_nvfp4._swap.calibration.calibrator import Calibrator, Layer, Outcome, r
 from jax_nvfp4._swap.calibration.pausing import pause
 from jax_nvfp4._swap.contraction import over_batch
 from jax_nvfp4._swap.placement import is_concrete
-from jax_nvfp4.nnx._kernel import Kernel, Packed
 from jax_nvfp4.nnx._layers import DenseExperts
-from jax_nvfp4.nnx._survey import Target, survey
+from jax_nvfp4.nnx._param import Packed, SwappedParam
+from jax_nvfp4.nnx._survey import Parameter, survey
 
 
-class _PausingKernel(Kernel):
+class _PausingParam(SwappedParam):
     """Holds only its matrices' numbers, which the model stacks, maps and scans as it would the kernel."""
 
     def __init__(self, layer: Layer):
@@ -52,26 +52,26 @@ class _PausingKernel(Kernel):
 
 def calibrate(
     model: Any,
-    largest: dict[Target, Any],
+    largest: dict[Parameter, Any],
     batches: Iterable[Any],
     *,
     method: str,
     memory: int,
     progress: Callable[[int, int, str], None] | None,
-) -> tuple[dict[Target, Outcome], str]:
-    """The calibrated weight of each target that the batches reach, and a line for the report.
+) -> tuple[dict[Parameter, Outcome], str]:
+    """The calibrated weight of each parameter that the batches reach, and a line for the report.
 
     `model` is only read.
     """
-    if not all(is_concrete(target.kernel.get_value()) for target in largest):
+    if not all(is_concrete(parameter.holder.get_value()) for parameter in largest):
         raise ValueError("Calibration needs the model's weights, but this one is abstract or traced.")
     batches = collect(batches, memory)
 
     layers = {
-        t: Layer(
-            t.path, t.kernel.get_value(), t.layout, largest[t], method, isinstance(t.layers[0], DenseExperts)
+        p: Layer(
+            p.path, p.holder.get_value(), p.layout, largest[p], method, isinstance(p.layers[0], DenseExperts)
         )
-        for t in largest
+        for p in largest
     }
     finished: set[Layer] = set()
 
@@ -82,14 +82,16 @@ def calibrate(
 
     try:
         note = _run(model, set(layers.values()), Calibrator(memory, on_quantized), batches, memory)
-        return {target: outcome for target, layer in layers.items() if (outcome := layer.outcome())}, note
+        return {
+            parameter: outcome for parameter, layer in layers.items() if (outcome := layer.outcome())
+        }, note
     finally:
         for layer in layers.values():  # The model's own jit caches may keep these objects.
             layer.kernel = layer.answer = None
 
 
 def _run(model: Any, layers: set[Layer], calibrator: Calibrator, batches: Sequence[Any], memory: int) -> str:
-    forward, state = _with_pausing_kernels(model, layers)
+    forward, state = _with_pausing_params(model, layers)
     traced = trace(forward, state, batches)
     if traced is None:
         calibrator.run_eagerly(functools.partial(forward, state), batches, layers)
@@ -104,11 +106,11 @@ def _run(model: Any, layers: set[Layer], calibrator: Calibrator, batches: Sequen
     return f"Calibrated on {len(batches)} batches{how}.{passes}"
 
 
-def _with_pausing_kernels(model: Any, layers: set[Layer]) -> tuple[Callable[[Any, Any], None], Any]:
+def _with_pausing_params(model: Any, layers: set[Layer]) -> tuple[Callable[[Any, Any], None], Any]:
     """Returns `forward(state, batch)` and the state of a copy. Calling it changes nothing in `model`."""
     copy, by_path = nnx.clone(model, graph=True), {layer.path: layer for layer in layers}
-    for target in survey(copy):
-        if target.path in by_path:
-            target.install(_PausingKernel(by_path[target.path]))
+    for parameter in survey(copy):
+        if parameter.path in by_path:
+            parameter.install(_PausingParam(by_path[parameter.path]))
     graphdef, state = nnx.split(copy, graph=True)
     return lambda state, batch: nnx.merge(graphdef, state, copy=True)(batch), state

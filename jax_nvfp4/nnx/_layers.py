@@ -20,7 +20,7 @@ from jax_nvfp4._swap.contraction import Equation
 from jax_nvfp4._swap.conversion import convert, largest_magnitudes
 from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
 from jax_nvfp4._swap.modes import default_modes, zero
-from jax_nvfp4.nnx._kernel import Kernel, PackedKernel
+from jax_nvfp4.nnx._param import PackedParam, SwappedParam
 
 _expert_init = nnx.initializers.lecun_normal(batch_axis=0)
 
@@ -98,7 +98,7 @@ class LinearGeneral(nnx.LinearGeneral):
         x, bias = _operands(self, inputs)
         # Flax pairs the kernel's axes with the input's in ascending order, however they were listed.
         axes = (sorted(i % x.ndim for i in group) for group in (self.axis, self.batch_axis))
-        y = contraction.dot_general(_product(self), self.kernel.layout, x, bias, *axes)
+        y = contraction.dot_general(_multiplier(self), self.kernel.layout, x, bias, *axes)
         return _resharded(y, out_sharding)
 
 
@@ -111,7 +111,7 @@ class Einsum(nnx.Einsum):
         self, inputs: jax.Array, einsum_str: str | None = None, out_sharding: Any = None
     ) -> jax.Array:
         x, bias = _operands(self, inputs)
-        y = contraction.einsum(_product(self), self.kernel.layout, einsum_str or self.einsum_str, x, bias)
+        y = contraction.einsum(_multiplier(self), self.kernel.layout, einsum_str or self.einsum_str, x, bias)
         return _resharded(y, out_sharding)
 
 
@@ -145,25 +145,25 @@ _FORMS: dict[type, type] = {
 SWAPPABLE = tuple(_FORMS)
 
 
-def kernel_name(layer: nnx.Module) -> str:
+def param_name(layer: nnx.Module) -> str:
     return "embedding" if isinstance(layer, nnx.Embed) else "kernel"
 
 
-def kernel_of(layer: nnx.Module) -> Any:
-    return getattr(layer, kernel_name(layer), None)
+def param_of(layer: nnx.Module) -> Any:
+    return getattr(layer, param_name(layer), None)
 
 
 def is_quantized(layer: nnx.Module) -> bool:
     """Whether this very layer holds an NVFP4 kernel."""
-    return isinstance(kernel_of(layer), PackedKernel)
+    return isinstance(param_of(layer), PackedParam)
 
 
 def layout_of(layer: nnx.Module) -> Layout:
     """How the layer uses its kernel. Raises `UnsupportedLayerError` if it has no NVFP4 form."""
     if not isinstance(layer, SWAPPABLE):
         raise UnsupportedLayerError(f"{type(layer).__name__} has no NVFP4 form")
-    kernel = kernel_of(layer)
-    if isinstance(kernel, Kernel):
+    kernel = param_of(layer)
+    if isinstance(kernel, SwappedParam):
         return kernel.layout
     if not isinstance(kernel, nnx.Variable) or not hasattr(kernel.get_value(), "shape"):
         raise UnsupportedLayerError("its kernel is not a Variable that holds an array")
@@ -179,10 +179,10 @@ def layout_of(layer: nnx.Module) -> Layout:
     return layout
 
 
-def install(layer: nnx.Module, kernel: Kernel | nnx.Variable) -> None:
+def install(layer: nnx.Module, kernel: SwappedParam | nnx.Variable) -> None:
     """Gives `layer` this kernel, and the class that goes with it."""
-    setattr(layer, kernel_name(layer), nnx.data(kernel))
-    cls = _swapped_class(type(layer)) if isinstance(kernel, Kernel) else dense_class(type(layer))
+    setattr(layer, param_name(layer), nnx.data(kernel))
+    cls = _swapped_class(type(layer)) if isinstance(kernel, SwappedParam) else dense_class(type(layer))
     object.__setattr__(layer, "__class__", cls)
 
 
@@ -239,10 +239,10 @@ def required_layout(layer: nnx.Module) -> Layout:
 def _quantize_layer(layer: nnx.Module, method: str) -> None:
     check_option("method", method, METHODS)
     if not is_quantized(layer):
-        layout, dense = required_layout(layer), kernel_of(layer)
+        layout, dense = required_layout(layer), param_of(layer)
         largest = largest_magnitudes("", dense.get_value(), layout)
         weight, _ = convert(dense.get_value(), layout, method, largest)
-        install(layer, PackedKernel.replacing(dense, layout, weight))
+        install(layer, PackedParam.replacing(dense, layout, weight))
 
 
 def _operands(layer: Any, inputs: jax.Array) -> tuple[jax.Array, jax.Array | None]:
@@ -252,7 +252,7 @@ def _operands(layer: Any, inputs: jax.Array) -> tuple[jax.Array, jax.Array | Non
     return x, bias
 
 
-def _product(layer: Any) -> contraction.Product:
+def _multiplier(layer: Any) -> contraction.Multiply:
     return functools.partial(layer.kernel.multiply, out_dtype=layer.preferred_element_type)
 
 

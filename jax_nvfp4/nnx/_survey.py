@@ -1,4 +1,4 @@
-"""Finds a model's kernels, and decides which of them a swap takes."""
+"""Finds a model's weights, and decides which of them a swap takes."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -9,8 +9,8 @@ from flax import nnx
 
 from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
 from jax_nvfp4._swap.patterns import Patterns, Selection
-from jax_nvfp4.nnx._kernel import Kernel
-from jax_nvfp4.nnx._layers import SWAPPABLE, install, kernel_name, layout_of
+from jax_nvfp4.nnx._layers import SWAPPABLE, install, layout_of, param_name
+from jax_nvfp4.nnx._param import SwappedParam
 
 # These compute with a function of their inner layer's parameters.
 _REPARAMETERIZERS = (nnx.WeightNorm, nnx.SpectralNorm)
@@ -26,10 +26,10 @@ class Visit:
 
 
 @dataclasses.dataclass(eq=False)
-class Target:
-    """One kernel, and every layer that uses it."""
+class Parameter:
+    """One weight, and every layer that uses it. `holder` is its variable, or its `PackedParam`."""
 
-    kernel: Any
+    holder: Any
     paths: list[str] = dataclasses.field(default_factory=list)
     layers: list[nnx.Module] = dataclasses.field(default_factory=list)
     obstacle: str | None = None
@@ -45,14 +45,14 @@ class Target:
 
     @property
     def reason_to_skip(self) -> str | None:
-        if isinstance(self.kernel, Kernel):
+        if isinstance(self.holder, SwappedParam):
             return "already NVFP4"
         return self.obstacle or self.unselected
 
-    def install(self, kernel: Kernel | nnx.Variable) -> None:
-        self.kernel = kernel
+    def install(self, holder: SwappedParam | nnx.Variable) -> None:
+        self.holder = holder
         for layer in self.layers:
-            install(layer, kernel)
+            install(layer, holder)
 
 
 def walk(node: Any, path: str = "", ancestors: tuple[Any, ...] = ()) -> Iterator[Visit]:
@@ -61,7 +61,7 @@ def walk(node: Any, path: str = "", ancestors: tuple[Any, ...] = ()) -> Iterator
         return
     if _is_node(node):
         yield Visit(path, node, ancestors)
-    if isinstance(node, nnx.Variable | Kernel):
+    if isinstance(node, nnx.Variable | SwappedParam):
         return
     if isinstance(node, nnx.Pytree):
         children, ancestors = list(vars(node).items()), (*ancestors, node)
@@ -75,23 +75,23 @@ def walk(node: Any, path: str = "", ancestors: tuple[Any, ...] = ()) -> Iterator
         yield from walk(child, f"{path}.{name}" if path else name, ancestors)
 
 
-def survey(model: Any, include: Patterns = None, exclude: Patterns = None) -> list[Target]:
+def survey(model: Any, include: Patterns = None, exclude: Patterns = None) -> list[Parameter]:
     """Every kernel, and every other matrix of weights, so that a report can say why it stays dense."""
     if not any(isinstance(visit.node, nnx.Module) for visit in walk(model)):
         raise TypeError(f"The model must be an nnx.Module, got {type(model).__name__}.")
     uses: dict[int, list[Visit]] = {}
     for visit in walk(model):
-        if visit.ancestors and isinstance(visit.node, nnx.Variable | Kernel):
+        if visit.ancestors and isinstance(visit.node, nnx.Variable | SwappedParam):
             uses.setdefault(id(visit.node), []).append(visit)
-    targets = [_target(visits) for visits in uses.values() if any(map(_is_weight, visits))]
+    parameters = [_parameter(visits) for visits in uses.values() if any(map(_is_weight, visits))]
 
-    selection = Selection.of(include, exclude, [path for target in targets for path in target.paths])
-    for target in targets:
-        target.unselected = selection.reason_to_skip(target.paths)
-        dense_embedding = any(map(_is_dense_embedding, target.layers))
+    selection = Selection.of(include, exclude, [path for parameter in parameters for path in parameter.paths])
+    for parameter in parameters:
+        parameter.unselected = selection.reason_to_skip(parameter.paths)
+        dense_embedding = any(map(_is_dense_embedding, parameter.layers))
         if selection.include is None and dense_embedding:
-            target.unselected = target.unselected or "embeddings are swapped only if included"
-    return targets
+            parameter.unselected = parameter.unselected or "embeddings are swapped only if included"
+    return parameters
 
 
 def _is_node(value: Any) -> bool:
@@ -99,19 +99,19 @@ def _is_node(value: Any) -> bool:
 
 
 def _is_dense_embedding(layer: nnx.Module) -> bool:
-    return isinstance(layer, nnx.Embed) and not isinstance(layer.embedding, Kernel)
+    return isinstance(layer, nnx.Embed) and not isinstance(layer.embedding, SwappedParam)
 
 
-def _is_kernel(visit: Visit) -> bool:
+def _is_layer_param(visit: Visit) -> bool:
     layer = visit.ancestors[-1]
     return (
-        visit.path.rpartition(".")[2] == kernel_name(layer)
-        and vars(layer).get(kernel_name(layer)) is visit.node
+        visit.path.rpartition(".")[2] == param_name(layer)
+        and vars(layer).get(param_name(layer)) is visit.node
     )
 
 
 def _is_weight(visit: Visit) -> bool:
-    if _is_kernel(visit):
+    if _is_layer_param(visit):
         return True
     if not isinstance(visit.node, nnx.Param) or isinstance(visit.ancestors[-1], (*SWAPPABLE, nnx.LoRA)):
         return False
@@ -119,22 +119,22 @@ def _is_weight(visit: Visit) -> bool:
     return not is_vector and len(getattr(visit.node.get_value(), "shape", ())) > 1
 
 
-def _target(visits: list[Visit]) -> Target:
-    target, layouts = Target(visits[0].node), set()
+def _parameter(visits: list[Visit]) -> Parameter:
+    parameter, layouts = Parameter(visits[0].node), set()
     for visit in visits:
         layer = visit.ancestors[-1]
-        target.paths.append(visit.path.rpartition(".")[0] if _is_kernel(visit) else visit.path)
+        parameter.paths.append(visit.path.rpartition(".")[0] if _is_layer_param(visit) else visit.path)
         try:
-            if not _is_kernel(visit):
+            if not _is_layer_param(visit):
                 raise UnsupportedLayerError(f"{type(layer).__name__} uses {visit.path} directly")
             for wrapper in visit.ancestors:
                 if isinstance(wrapper, _REPARAMETERIZERS):
                     raise UnsupportedLayerError(f"{type(wrapper).__name__} rewrites its kernel")
             layouts.add(layout_of(layer))
         except UnsupportedLayerError as reason:
-            target.obstacle = str(reason)
+            parameter.obstacle = str(reason)
         else:
-            target.layers.append(layer)
+            parameter.layers.append(layer)
     if len(layouts) > 1:
-        target.obstacle = f"{' and '.join(target.paths)} contract different axes of it"
-    return target
+        parameter.obstacle = f"{' and '.join(parameter.paths)} contract different axes of it"
+    return parameter

@@ -16,8 +16,8 @@ from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.report import LayerReport, Report, nothing_packed, tree_bytes
 from jax_nvfp4.nnx._calibrate import calibrate
-from jax_nvfp4.nnx._kernel import PackedKernel, QuantizeX
-from jax_nvfp4.nnx._survey import Target, survey
+from jax_nvfp4.nnx._param import PackedParam, QuantizeX
+from jax_nvfp4.nnx._survey import Parameter, survey
 from jax_nvfp4.nnx._weights import apply_options
 
 
@@ -62,72 +62,80 @@ def quantize_model(
     """
     check_option("method", method, METHODS)
     check_option("quantize_x", quantize_x, (False, True, "static"))
-    targets = survey(model, include, exclude)
-    lines = {t: LayerReport.of_skipped(t.path, _stored(t), t.reason_to_skip or "") for t in targets}
-    chosen = [target for target in targets if not target.reason_to_skip]
-    if not chosen and not any(isinstance(t.kernel, PackedKernel) and not t.unselected for t in targets):
+    parameters = survey(model, include, exclude)
+    lines = {p: LayerReport.of_skipped(p.path, _stored(p), p.reason_to_skip or "") for p in parameters}
+    chosen = [parameter for parameter in parameters if not parameter.reason_to_skip]
+    if not chosen and not any(isinstance(p.holder, PackedParam) and not p.unselected for p in parameters):
         raise nothing_packed(lines.values())
-    largest = {t: largest_magnitudes(t.path, t.kernel.get_value(), t.layout) for t in chosen}
-    _share(largest, share_scales, targets)
+    largest = {p: largest_magnitudes(p.path, p.holder.get_value(), p.layout) for p in chosen}
+    _share(largest, share_scales, parameters)
 
-    outcomes: dict[Target, Outcome] = {}
+    outcomes: dict[Parameter, Outcome] = {}
     note = ""
     if calibration is not None and chosen:
         outcomes, note = calibrate(
             model, largest, calibration, method=method, memory=calibration_memory, progress=progress
         )
     if quantize_x == "static":
-        for target in chosen:
-            if target not in outcomes and largest[target] is not None:
+        for parameter in chosen:
+            if parameter not in outcomes and largest[parameter] is not None:
                 raise ValueError(
-                    f'quantize_x="static" needs calibration to reach {target.path}. Nothing was swapped.'
+                    f'quantize_x="static" needs calibration to reach {parameter.path}. Nothing was swapped.'
                 )
 
     # If memory runs out, it does so on the first layer: the largest, packed while all the others are dense.
-    chosen.sort(key=lambda target: -lines[target].bytes_before)
+    chosen.sort(key=lambda parameter: -lines[parameter].bytes_before)
     finished = itertools.count(len(outcomes) + 1)
-    for target in chosen:
-        if target in outcomes:
-            facts = _install_calibrated(target, outcomes.pop(target), method)
+    for parameter in chosen:
+        if parameter in outcomes:
+            facts = _install_calibrated(parameter, outcomes.pop(parameter), method)
         else:
-            weight, error = convert(target.kernel.get_value(), target.layout, method, largest[target])
-            target.install(PackedKernel.replacing(target.kernel, target.layout, weight))
+            weight, error = convert(
+                parameter.holder.get_value(), parameter.layout, method, largest[parameter]
+            )
+            parameter.install(PackedParam.replacing(parameter.holder, parameter.layout, weight))
             facts = {"method": method, "error": error, "note": note and "calibration never reached it"}
             if progress:
-                progress(next(finished), len(chosen), target.path)
-        apply_options(target, quantize_x, prepack)
-        lines[target] = dataclasses.replace(lines[target], bytes_after=tree_bytes(_stored(target)), **facts)
+                progress(next(finished), len(chosen), parameter.path)
+        apply_options(parameter, quantize_x, prepack)
+        lines[parameter] = dataclasses.replace(
+            lines[parameter], bytes_after=tree_bytes(_stored(parameter)), **facts
+        )
     return Report(tuple(lines.values()), note)
 
 
-def _install_calibrated(target: Target, outcome: Outcome, fallback: str) -> dict[str, Any]:
+def _install_calibrated(parameter: Parameter, outcome: Outcome, fallback: str) -> dict[str, Any]:
     """Returns what the report says of the layer."""
     input_scale = second_level_scale(jnp.asarray(outcome.largest_input, jnp.float32), "absmax")
-    target.install(PackedKernel.replacing(target.kernel, target.layout, outcome.weight, input_scale))
+    parameter.install(PackedParam.replacing(parameter.holder, parameter.layout, outcome.weight, input_scale))
     count, note = outcome.largest_input.size, ""
     if outcome.fitted < count:
-        note = f"too little calibration data ({outcome.rows} rows for {target.layout.k} inputs)"
+        note = f"too little calibration data ({outcome.rows} rows for {parameter.layout.k} inputs)"
         note += (
             f", so {fallback} for {count - outcome.fitted} of its {count} matrices" if outcome.fitted else ""
         )
     return {"method": "gptq" if outcome.fitted else fallback, "error": outcome.error, "note": note}
 
 
-def _stored(target: Target) -> Any:
-    return target.kernel.weight if isinstance(target.kernel, PackedKernel) else target.kernel.get_value()
+def _stored(parameter: Parameter) -> Any:
+    return (
+        parameter.holder.weight if isinstance(parameter.holder, PackedParam) else parameter.holder.get_value()
+    )
 
 
-def _share(largest: dict[Target, Any], groups: Iterable[Sequence[str]], targets: list[Target]) -> None:
+def _share(
+    largest: dict[Parameter, Any], groups: Iterable[Sequence[str]], parameters: list[Parameter]
+) -> None:
     """Gives the siblings that each group names the largest of their magnitudes."""
-    names = {target.path.rpartition(".")[2] for target in targets}
+    names = {parameter.path.rpartition(".")[2] for parameter in parameters}
     for group in groups:
         if isinstance(group, str) or not names.issuperset(group):
             raise ValueError(f"share_scales takes groups of layers' last names, got {group!r}.")
-        families: dict[str, list[Target]] = {}
-        for target, magnitudes in largest.items():
-            parent, _, name = target.path.rpartition(".")
+        families: dict[str, list[Parameter]] = {}
+        for parameter, magnitudes in largest.items():
+            parent, _, name = parameter.path.rpartition(".")
             if name in group and magnitudes is not None:
-                families.setdefault(parent, []).append(target)
+                families.setdefault(parent, []).append(parameter)
         for siblings in families.values():
-            shared = np.max([largest[target] for target in siblings], axis=0)
+            shared = np.max([largest[parameter] for parameter in siblings], axis=0)
             largest.update(dict.fromkeys(siblings, shared))

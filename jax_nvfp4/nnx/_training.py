@@ -15,10 +15,10 @@ from jax_nvfp4._swap.layout import UnsupportedLayerError
 from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.report import LayerReport, nothing_packed
-from jax_nvfp4.nnx._kernel import PackedKernel, low_rank_update
 from jax_nvfp4.nnx._layers import DenseExperts, Linear, dense_class, is_quantized
-from jax_nvfp4.nnx._survey import Target, Visit, survey, walk
-from jax_nvfp4.nnx._weights import packed_targets
+from jax_nvfp4.nnx._param import PackedParam, low_rank_update
+from jax_nvfp4.nnx._survey import Parameter, Visit, survey, walk
+from jax_nvfp4.nnx._weights import packed_parameters
 
 
 @default_modes()
@@ -39,20 +39,22 @@ def add_lora(
     """
     if not isinstance(rank, int) or rank < 1:
         raise ValueError(f"rank must be a positive integer, got {rank!r}.")
-    targets = packed_targets(model, include, exclude)
-    targets = [t for t in targets if not any(isinstance(x, nnx.Embed | DenseExperts) for x in t.layers)]
-    if not targets:
+    parameters = packed_parameters(model, include, exclude)
+    parameters = [p for p in parameters if not any(isinstance(x, nnx.Embed | DenseExperts) for x in p.layers)]
+    if not parameters:
         raise ValueError("Only embeddings and experts are selected, and they take no adapter.")
-    for target in targets:
-        if target.kernel.lora_a is not None:
-            raise ValueError(f"{target.path or 'The layer'} has an adapter already. Merge it, or exclude it.")
-    for target in targets:
-        kernel = target.kernel
-        *leading, n, k = kernel.weight.shape
+    for parameter in parameters:
+        if parameter.holder.lora_a is not None:
+            raise ValueError(
+                f"{parameter.path or 'The layer'} has an adapter already. Merge it, or exclude it."
+            )
+    for parameter in parameters:
+        param = parameter.holder
+        *leading, n, k = param.weight.shape
         a = jax.random.normal(rngs.params(), (*leading, k, rank), param_dtype) / math.sqrt(k)
-        kernel.lora_a = nnx.LoRAParam(a)
-        kernel.lora_b = nnx.LoRAParam(jnp.zeros((*leading, rank, n), param_dtype))
-        kernel.lora_scale = 1.0 if alpha is None else float(alpha) / rank
+        param.lora_a = nnx.LoRAParam(a)
+        param.lora_b = nnx.LoRAParam(jnp.zeros((*leading, rank, n), param_dtype))
+        param.lora_scale = 1.0 if alpha is None else float(alpha) / rank
 
 
 @default_modes()
@@ -68,24 +70,24 @@ def merge_lora(model: Any, *, method: str | None = "mse") -> None:
     """
     check_option("method", method, (*METHODS, None))
     adapters = _stock_adapters(model)
-    targets = [
-        target
-        for target in survey(model)
-        if isinstance(target.kernel, PackedKernel)
-        and (target.kernel.lora_a is not None or any(id(layer) in adapters for layer in target.layers))
+    parameters = [
+        parameter
+        for parameter in survey(model)
+        if isinstance(parameter.holder, PackedParam)
+        and (parameter.holder.lora_a is not None or any(id(layer) in adapters for layer in parameter.layers))
     ]
-    if not targets:
+    if not parameters:
         raise ValueError("The model has no adapter on an NVFP4 layer.")
-    for target in targets:
-        _check_mergeable(target, adapters, method)
-        largest_magnitudes(target.path, _merged(target, adapters), target.layout.folded)
+    for parameter in parameters:
+        _check_mergeable(parameter, adapters, method)
+        largest_magnitudes(parameter.path, _merged(parameter, adapters), parameter.layout.folded)
 
-    for target in targets:
-        matrices, layer = _merged(target, adapters), target.layers[0]
+    for parameter in parameters:
+        matrices, layer = _merged(parameter, adapters), parameter.layers[0]
         if method is None:
-            target.install(nnx.Param(target.layout.unfold(matrices)))
+            parameter.install(nnx.Param(parameter.layout.unfold(matrices)))
         else:
-            _requantize(target.kernel, matrices, method)
+            _requantize(parameter.holder, matrices, method)
         for visit in adapters.get(id(layer), ()):
             _remove(visit, layer)
 
@@ -99,15 +101,15 @@ def fake_quantize_model(
     the model's own, so dropout and batch statistics advance as usual.
     """
     view = nnx.clone(model, variables=False)
-    targets = survey(view, include, exclude)
-    if all(target.reason_to_skip for target in targets):
+    parameters = survey(view, include, exclude)
+    if all(parameter.reason_to_skip for parameter in parameters):
         raise nothing_packed(
-            LayerReport.of_skipped(t.path, t.kernel, t.reason_to_skip or "") for t in targets
+            LayerReport.of_skipped(p.path, p.holder, p.reason_to_skip or "") for p in parameters
         )
-    for target in targets:
-        if not target.reason_to_skip:
-            matrices = fake_quantize(target.layout.fold(target.kernel[...]), axis=-1, method=method)
-            target.install(nnx.Param(target.layout.unfold(matrices)))
+    for parameter in parameters:
+        if not parameter.reason_to_skip:
+            matrices = fake_quantize(parameter.layout.fold(parameter.holder[...]), axis=-1, method=method)
+            parameter.install(nnx.Param(parameter.layout.unfold(matrices)))
     return view
 
 
@@ -121,45 +123,47 @@ def _stock_adapters(model: Any) -> dict[int, list[Visit]]:
     return adapters
 
 
-def _check_mergeable(target: Target, adapters: dict[int, list[Visit]], method: str | None) -> None:
-    visits = [visit for layer in target.layers for visit in adapters.get(id(layer), ())]
+def _check_mergeable(parameter: Parameter, adapters: dict[int, list[Visit]], method: str | None) -> None:
+    visits = [visit for layer in parameter.layers for visit in adapters.get(id(layer), ())]
     try:
         if method is None:
-            for layer in target.layers:
+            for layer in parameter.layers:
                 dense_class(type(layer))
         if not visits:
             return
         adapter = visits[0].node
-        if len(visits) != len(target.paths) or any(visit.node is not adapter for visit in visits):
-            raise UnsupportedLayerError("its kernel is also used without this adapter, or with another")
-        base_class = dense_class(type(target.layers[0]))
+        if len(visits) != len(parameter.paths) or any(visit.node is not adapter for visit in visits):
+            raise UnsupportedLayerError("its param is also used without this adapter, or with another")
+        base_class = dense_class(type(parameter.layers[0]))
         if isinstance(adapter, nnx.LoRA) and not all(visit.ancestors for visit in visits):
             raise UnsupportedLayerError("the nnx.LoRA is the model itself, so nothing can take its place")
-        stock = (nnx.LoRALinear,) if adapter is target.layers[0] else (nnx.Linear, nnx.LoRA)
+        stock = (nnx.LoRALinear,) if adapter is parameter.layers[0] else (nnx.Linear, nnx.LoRA)
         if any(given is not cls for given, cls in zip((base_class, type(adapter)), stock, strict=False)):
             raise UnsupportedLayerError("a subclass may scale or gate the adapter in a way of its own")
     except UnsupportedLayerError as reason:
-        raise ValueError(f"The adapter of {target.path or 'the layer'} cannot be merged: {reason}.") from None
+        raise ValueError(
+            f"The adapter of {parameter.path or 'the layer'} cannot be merged: {reason}."
+        ) from None
 
 
-def _merged(target: Target, adapters: dict[int, list[Visit]]) -> jax.Array:
+def _merged(parameter: Parameter, adapters: dict[int, list[Visit]]) -> jax.Array:
     """`[..., N, K]`. Any `pre_quant_scale` is multiplied in."""
-    matrices = target.kernel.matrices()
-    if visits := adapters.get(id(target.layers[0])):
+    matrices = parameter.holder.matrices()
+    if visits := adapters.get(id(parameter.layers[0])):
         adapter = getattr(visits[0].node, "lora", visits[0].node)
         matrices += low_rank_update(adapter.lora_a[...], adapter.lora_b[...])
-    return matrices.astype(target.kernel.dtype)
+    return matrices.astype(parameter.holder.dtype)
 
 
-def _requantize(kernel: PackedKernel, matrices: jax.Array, method: str) -> None:
-    if kernel.pre_quant_scale is not None:  # It stays on the input, and so does the recorded input scale.
-        matrices /= jnp.where(kernel.pre_quant_scale == 0, 1, kernel.pre_quant_scale)[..., None, :]
-    weight, _ = convert(matrices, kernel.layout.folded, method)
+def _requantize(param: PackedParam, matrices: jax.Array, method: str) -> None:
+    if param.pre_quant_scale is not None:  # It stays on the input, and so does the recorded input scale.
+        matrices /= jnp.where(param.pre_quant_scale == 0, 1, param.pre_quant_scale)[..., None, :]
+    weight, _ = convert(matrices, param.layout.folded, method)
     for leaf in LEAVES:
-        variable = getattr(kernel, leaf)
+        variable = getattr(param, leaf)
         variable.set_value(jax.device_put(getattr(weight, leaf), variable.sharding))
-    kernel.lora_a, kernel.lora_b, kernel.lora_scale = None, None, 1.0
-    kernel.set_prepacked(kernel.swizzled_scales is not None)
+    param.lora_a, param.lora_b, param.lora_scale = None, None, 1.0
+    param.set_prepacked(param.swizzled_scales is not None)
 
 
 def _remove(visit: Visit, layer: Any) -> None:

@@ -12,9 +12,9 @@ from jax_nvfp4._format.validation import check_given_scale, check_option, holds
 from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.placement import is_concrete
-from jax_nvfp4.nnx._kernel import PackedKernel, QuantizeX
-from jax_nvfp4.nnx._layers import DenseExperts, install, is_quantized, kernel_of, required_layout
-from jax_nvfp4.nnx._survey import Target, survey
+from jax_nvfp4.nnx._layers import DenseExperts, install, is_quantized, param_of, required_layout
+from jax_nvfp4.nnx._param import PackedParam, QuantizeX
+from jax_nvfp4.nnx._survey import Parameter, survey
 
 
 @default_modes()
@@ -37,7 +37,7 @@ def set_weight(
     """
     check_array("weight", weight)
     weight = weight if weight.axis == -1 else weight.T
-    layout, old = required_layout(layer), kernel_of(layer)
+    layout, old = required_layout(layer), param_of(layer)
     needed = layout.folded_shape(old.shape)
     if weight.shape != needed:
         raise ValueError(f"The layer needs a weight of shape [..., N, K] = {needed}, got {weight.shape}.")
@@ -55,13 +55,13 @@ def set_weight(
             raise ValueError(f"The layer has {has}, got one of shape {np.shape(bias)}.")
         bias = jnp.asarray(bias, old_bias.dtype).reshape(old_bias.shape)
 
-    kernel = PackedKernel.replacing(old, layout, weight.astype(old.dtype), input_scale, pre_quant_scale)
-    if isinstance(old, PackedKernel):
-        _check_static_scale("The layer", kernel, old.quantize_x)
-        kernel.quantize_x, kernel.lora_scale = old.quantize_x, old.lora_scale
-        kernel.lora_a, kernel.lora_b = old.lora_a, old.lora_b
-        kernel.set_prepacked(old.swizzled_scales is not None)
-    install(layer, kernel)
+    param = PackedParam.replacing(old, layout, weight.astype(old.dtype), input_scale, pre_quant_scale)
+    if isinstance(old, PackedParam):
+        _check_static_scale("The layer", param, old.quantize_x)
+        param.quantize_x, param.lora_scale = old.quantize_x, old.lora_scale
+        param.lora_a, param.lora_b = old.lora_a, old.lora_b
+        param.set_prepacked(old.swizzled_scales is not None)
+    install(layer, param)
     if bias is not None:
         sharding = getattr(old_bias.get_value(), "sharding", None) if is_concrete(bias) else None
         on_devices = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh)
@@ -72,10 +72,10 @@ def get_weight(layer: nnx.Module) -> NVFP4Array:
     """A swapped layer's weight as `[..., N, K]`, the way checkpoints have it."""
     if not is_quantized(layer):
         raise ValueError(f"This {type(layer).__name__} holds no NVFP4 weight.")
-    kernel = kernel_of(layer)
-    if kernel.lora_a is not None:
+    param = param_of(layer)
+    if param.lora_a is not None:
         raise ValueError("The layer has a LoRA adapter, which its weight leaves out. Call merge_lora first.")
-    return kernel.weight
+    return param.weight
 
 
 @default_modes()
@@ -97,32 +97,34 @@ def configure(
         include, exclude: As for `quantize_model`.
     """
     check_option("quantize_x", quantize_x, (None, False, True, "static"))
-    targets = packed_targets(model, include, exclude)
-    for target in targets:
-        _check_static_scale(target.path or "The layer", target.kernel, quantize_x)
-    for target in targets:
-        apply_options(target, quantize_x, prepack)
+    parameters = packed_parameters(model, include, exclude)
+    for parameter in parameters:
+        _check_static_scale(parameter.path or "The layer", parameter.holder, quantize_x)
+    for parameter in parameters:
+        apply_options(parameter, quantize_x, prepack)
 
 
-def apply_options(target: Target, quantize_x: QuantizeX | None, prepack: bool | None) -> None:
+def apply_options(parameter: Parameter, quantize_x: QuantizeX | None, prepack: bool | None) -> None:
     if quantize_x is not None:
-        target.kernel.quantize_x = quantize_x
-    if prepack is not None and not isinstance(target.layers[0], DenseExperts):  # No grouped kernel reads it.
-        target.kernel.set_prepacked(prepack)
+        parameter.holder.quantize_x = quantize_x
+    if prepack is not None and not isinstance(
+        parameter.layers[0], DenseExperts
+    ):  # No grouped kernel reads it.
+        parameter.holder.set_prepacked(prepack)
 
 
-def packed_targets(model: Any, include: Patterns, exclude: Patterns) -> list[Target]:
+def packed_parameters(model: Any, include: Patterns, exclude: Patterns) -> list[Parameter]:
     """The NVFP4 kernels that the patterns select. Raises if there is none."""
-    targets = [
-        t for t in survey(model, include, exclude) if isinstance(t.kernel, PackedKernel) and not t.unselected
+    parameters = [
+        p for p in survey(model, include, exclude) if isinstance(p.holder, PackedParam) and not p.unselected
     ]
-    if not targets:
+    if not parameters:
         raise ValueError("No NVFP4 layer is selected. Call quantize_model first.")
-    return targets
+    return parameters
 
 
-def _check_static_scale(name: str, kernel: PackedKernel, quantize_x: QuantizeX | None) -> None:
-    bits = kernel.input_scale_bits.get_value()
+def _check_static_scale(name: str, param: PackedParam, quantize_x: QuantizeX | None) -> None:
+    bits = param.input_scale_bits.get_value()
     if quantize_x == "static" and is_concrete(bits) and not holds(lambda b: b > 0, bits):
         raise ValueError(
             f'{name} has no input_scale for quantize_x="static". Calibrate it, or pass quantize_x=True.'

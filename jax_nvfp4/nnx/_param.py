@@ -29,7 +29,7 @@ class Packed(nnx.Variable):
     """Part of an NVFP4 weight: unsigned integers, and no `nnx.Param`, so that training leaves it alone."""
 
 
-class Kernel(nnx.Module):
+class SwappedParam(nnx.Module):
     """The products that a swapped layer asks of its kernel.
 
     Code that reads it like the `nnx.Param` it replaced gets the dense array, and a warning.
@@ -72,7 +72,7 @@ class Kernel(nnx.Module):
         return self.dense() if name == "value" else getattr(self.dense(), name)
 
 
-class PackedKernel(Kernel):
+class PackedParam(SwappedParam):
     """A kernel in NVFP4, folded to `[*stack, *batch, N, K]`.
 
     `input_scale_bits` exists whether or not a scale was recorded (0 if not), so that a calibrated model's
@@ -97,12 +97,12 @@ class PackedKernel(Kernel):
     @classmethod
     def replacing(
         cls,
-        old: "nnx.Variable | PackedKernel",
+        old: "nnx.Variable | PackedParam",
         layout: Layout,
         weight: NVFP4Array,
         input_scale: Any = None,
         pre_quant_scale: Any = None,
-    ) -> "PackedKernel":
+    ) -> "PackedParam":
         """Wraps `weight`, with the sharding and metadata of the kernel that it replaces."""
         leading = weight.shape[:-2]
         arrays = {"codes": weight.codes, "block_scales": weight.block_scales, "scale_bits": weight.scale_bits}
@@ -272,9 +272,9 @@ def _low_rank(x: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.dot(x, a.astype(x.dtype), out_sharding=summed) @ b.astype(x.dtype)
 
 
-def _variable_maker(old: nnx.Variable | PackedKernel, layout: Layout) -> Callable[[str, Any], Packed]:
+def _variable_maker(old: nnx.Variable | PackedParam, layout: Layout) -> Callable[[str, Any], Packed]:
     """Makes `Packed` variables that are placed and annotated as `old` was."""
-    if isinstance(old, PackedKernel):  # The codes have the folded kernel's axes.
+    if isinstance(old, PackedParam):  # The codes have the folded kernel's axes.
         old, layout = old.codes, layout.folded
     value = old.get_value()
     placement = Placement.of(value, layout)
