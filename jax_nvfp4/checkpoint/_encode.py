@@ -62,6 +62,8 @@ def _nvfp4(name: str, w: NVFP4Array) -> Encoded:
             "has rows with different second-level scales, and the format holds one. "
             "Quantize it without per_row, or save the weights that were concatenated apart"
         )
+    if not scale.any():  # The same zeros, under a scale that can be inverted.
+        block_scales, scale = np.zeros_like(block_scales), np.ones_like(scale)
     scale = np.asarray(scale.flat[0]) if (scale == scale.flat[0]).all() else scale[..., 0]
     stem = name if is_weight else f"{name}_weight"
     yield name, np.asarray(w.codes).swapaxes(w.axis, -1)

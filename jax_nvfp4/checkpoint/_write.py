@@ -10,18 +10,22 @@ from typing import Any
 
 import numpy as np
 
+from jax_nvfp4._format.validation import check_option
 from jax_nvfp4._swap.report import format_bytes
+from jax_nvfp4.checkpoint import _compressed_tensors, _modelopt
 from jax_nvfp4.checkpoint._companions import companions_of
-from jax_nvfp4.checkpoint._describe import Layers, modelopt_configs
 from jax_nvfp4.checkpoint._destination import replacing
 from jax_nvfp4.checkpoint._encode import encode
 from jax_nvfp4.checkpoint._errors import CheckpointError
-from jax_nvfp4.checkpoint._folder import CONFIG, INDEX, QUANT_CONFIG, WEIGHTS, Location, list_tensors
+from jax_nvfp4.checkpoint._folder import CONFIG, INDEX, WEIGHTS, Location, list_tensors
 from jax_nvfp4.checkpoint._interpret import interpret
+from jax_nvfp4.checkpoint._layers import Layers
 from jax_nvfp4.checkpoint._safetensors import FileWriter
 from jax_nvfp4.checkpoint._scheme import Scheme, check_metadata, text_config
 
 MAX_SHARD_BYTES = 5 * 10**9
+# Each has `convert`, which gives encoded tensors its names, and `describe`, which makes its configs.
+FORMATS = {"modelopt": _modelopt, "compressed-tensors": _compressed_tensors}
 
 Tensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 
@@ -31,11 +35,12 @@ def save_checkpoint(
     tensors: Tensors,
     config: Mapping[str, Any],
     *,
+    format: str = "modelopt",
     tokenizer_from: Location | None = None,
     max_shard_bytes: int = MAX_SHARD_BYTES,
     overwrite: bool = False,
 ) -> None:
-    """Writes tensors, named as `load_checkpoint` names them, as a ModelOpt-format folder.
+    """Writes tensors, named as `load_checkpoint` names them, as a Hugging Face folder.
 
     However it is interrupted, `path` holds the whole of the old checkpoint or the whole of the new one.
 
@@ -45,6 +50,7 @@ def save_checkpoint(
             second-level scale a matrix. It is `[N, K]` and named `<layer>.weight`, or is a stack of experts.
             Engines quantize the input of a layer that has an `input_scale`.
         config: The model's `config.json`. Its `quantization_config` is made from the tensors.
+        format: "modelopt", or "compressed-tensors", which transformers opens too.
         tokenizer_from: A folder or a Hugging Face name. Its tokenizer, processor and generation settings,
             model code and licence are copied. By default those at `path` stay.
         max_shard_bytes: Where a new file begins.
@@ -54,12 +60,15 @@ def save_checkpoint(
         FileExistsError: `path` exists, and is neither empty nor a checkpoint that may be overwritten.
         CheckpointError: A tensor has no form in this format.
     """
+    check_option("format", format, tuple(FORMATS))
     companions = None if tokenizer_from is None else companions_of(tokenizer_from)
     with replacing(path, companions, overwrite=overwrite) as folder:
-        write_model(folder, tensors, config, max_shard_bytes)
+        write_model(folder, tensors, config, format, max_shard_bytes)
 
 
-def write_model(folder: Path, tensors: Tensors, config: Mapping[str, Any], max_shard_bytes: int) -> None:
+def write_model(
+    folder: Path, tensors: Tensors, config: Mapping[str, Any], format: str, max_shard_bytes: int
+) -> None:
     """Writes the weights and the configs into a folder that `replacing` gave."""
     earlier = config.get("quantization_config") or text_config(config).get("quantization_config") or {}
     config = json.loads(json.dumps(dict(config)))  # A copy, which fails now if it is going to.
@@ -67,14 +76,17 @@ def write_model(folder: Path, tensors: Tensors, config: Mapping[str, Any], max_s
         section.pop("quantization_config", None)  # type: ignore[union-attr]
 
     pairs = tensors.items() if isinstance(tensors, Mapping) else tensors
-    _write_shards(folder, encode(pairs, was_quantized=bool(earlier)), max_shard_bytes)
+    _write_shards(
+        folder, FORMATS[format].convert(encode(pairs, was_quantized=bool(earlier))), max_shard_bytes
+    )
     # Described from the files' headers, so that the configs are true and the folder is known to open.
     written = interpret(list_tensors(folder, check_metadata), Scheme(), np.dtype(np.float32))
-    layers = Layers.of(written, earlier.get("kv_cache_scheme"))
+    layers = Layers.of(written, earlier)
+    files = {}
     if layers.quantized:
-        config["quantization_config"], separate = modelopt_configs(layers)
-        (folder / QUANT_CONFIG).write_bytes(json_bytes(separate))
-    (folder / CONFIG).write_bytes(json_bytes(config))
+        config["quantization_config"], files = FORMATS[format].describe(layers)
+    for name, content in {**files, CONFIG: config}.items():
+        (folder / name).write_bytes(json_bytes(content))
     if conflict := layers.conflict():
         warnings.warn(
             f"{conflict}. They are saved exactly, but serving engines run such layers as one. For those, "

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jax_nvfp4._format.specification import METHODS
 from jax_nvfp4._format.validation import FLOAT_DTYPES
+from jax_nvfp4.checkpoint._write import FORMATS
 
 DEFAULT_WINDOW = 512
 _MODEL = "a folder, or a Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct[@revision]"
@@ -49,9 +50,10 @@ def parser() -> argparse.ArgumentParser:
     add("--method", choices=METHODS, default="mse", help="how to swap a dense model; default: %(default)s")
     add("--no-swap", action="store_true", help="run a dense model as it is, for comparison")
 
-    add = command("quantize", "write a dense model as a ModelOpt-format NVFP4 folder").add_argument
+    add = command("quantize", "write a dense model as an NVFP4 folder").add_argument
     add("model", metavar="MODEL", help=_MODEL)
     add("out", metavar="OUT", type=Path, help="the folder to write")
+    add("--format", choices=tuple(FORMATS), default="modelopt", help="default: %(default)s")
     add("--method", choices=METHODS, default="mse", help="default: %(default)s")
     add("--calibration", type=Path, metavar="FILE", help="UTF-8 text like the model's use; turns on GPTQ")
     add("--quantize-x", action="store_true", help="have engines quantize activations; needs --calibration")

@@ -28,6 +28,7 @@ def run(options: argparse.Namespace) -> int:
         report = models.quantize_checkpoint(
             options.model,
             options.out,
+            format=options.format,
             method=options.method,
             calibration=calibration,
             quantize_x=options.quantize_x,

@@ -26,7 +26,7 @@ from jax_nvfp4.checkpoint._engines import layer_of
 from jax_nvfp4.checkpoint._folder import CONFIG, Location
 from jax_nvfp4.checkpoint._read import Checkpoint
 from jax_nvfp4.checkpoint._tensors import Tensor
-from jax_nvfp4.checkpoint._write import MAX_SHARD_BYTES, check_space, write_model
+from jax_nvfp4.checkpoint._write import FORMATS, MAX_SHARD_BYTES, check_space, write_model
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._families import FAMILIES
 from jax_nvfp4.models._load import load, slots_of_decoder
@@ -41,6 +41,7 @@ def quantize_checkpoint(
     path_or_repo: Location,
     out: Location,
     *,
+    format: str = "modelopt",
     method: str = "mse",
     calibration: Iterable[Any] | None = None,
     quantize_x: bool = False,
@@ -50,7 +51,7 @@ def quantize_checkpoint(
     overwrite: bool = False,
     progress: bool = True,
 ) -> Report:
-    """Writes a ModelOpt-format copy of a dense model, with the linear layers of its decoder in NVFP4.
+    """Writes a copy of a dense model, with the linear layers of its decoder in NVFP4.
 
     Layers that serving engines join share one second-level scale. Without calibration, one tensor is in
     memory at a time, and the architecture need not be one that `load` runs.
@@ -58,6 +59,7 @@ def quantize_checkpoint(
     Args:
         path_or_repo: A folder or a Hugging Face name.
         out: The folder to write.
+        format: "modelopt" or "compressed-tensors".
         method: "mse" or "absmax".
         calibration: Batches of token ids, for `quantize_model`. The model is then loaded whole.
         quantize_x: Whether engines should quantize activations to 4 bits too. It needs `calibration`.
@@ -69,6 +71,7 @@ def quantize_checkpoint(
     Raises:
         CheckpointError: A matrix of the decoder is neither a known linear layer nor excluded.
     """
+    check_option("format", format, tuple(FORMATS))
     check_option("method", method, specification.METHODS)
     check_option("quantize_x", quantize_x, (False, True))
     if quantize_x and calibration is None:
@@ -93,7 +96,7 @@ def quantize_checkpoint(
         total = sum(tensor.nbytes for tensor in choice.tensors.values())
         with progress_bar("Quantizing", total, "B", enabled=progress) as bar:
             tensors = _stream(choice, calibrated, method, bar.update)
-            write_model(folder, tensors, checkpoint.config, max_shard_bytes)
+            write_model(folder, tensors, checkpoint.config, format, max_shard_bytes)
     return report
 
 

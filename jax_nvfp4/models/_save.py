@@ -18,7 +18,7 @@ from jax_nvfp4.checkpoint._destination import replacing
 from jax_nvfp4.checkpoint._folder import GENERATION_CONFIG, Location, read_json
 from jax_nvfp4.checkpoint._scheme import text_config
 from jax_nvfp4.checkpoint._tensors import split_name
-from jax_nvfp4.checkpoint._write import MAX_SHARD_BYTES, json_bytes, write_model
+from jax_nvfp4.checkpoint._write import FORMATS, MAX_SHARD_BYTES, json_bytes, write_model
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._decoder import Decoder
 from jax_nvfp4.models._fields import Fields
@@ -31,13 +31,14 @@ def save(
     model: Decoder,
     path: Location,
     *,
+    format: str = "modelopt",
     dtype: DTypeLike | None = None,
     quantize_x: bool | None = None,
     tokenizer_from: Location | None = None,
     max_shard_bytes: int = MAX_SHARD_BYTES,
     overwrite: bool = False,
 ) -> None:
-    """Writes a decoder as a ModelOpt-format folder, with joined layers and experts taken apart again.
+    """Writes a decoder as a Hugging Face folder, with joined layers and experts taken apart again.
 
     The generation settings, the tokenizer and the other files of the checkpoint that it was loaded from go
     with it.
@@ -45,6 +46,7 @@ def save(
     Args:
         model: A decoder, dense or swapped. Adapters must have been merged.
         path: The folder to write.
+        format: "modelopt" or "compressed-tensors".
         dtype: What dense weights are stored in. By default the model's.
         quantize_x: Whether to store each layer's `input_scale`, which makes engines quantize activations to
             4 bits. By default it is stored if the checkpoint that was loaded asked for that, or if the layer
@@ -52,6 +54,7 @@ def save(
         tokenizer_from: A folder or a Hugging Face name whose tokenizer and settings are taken instead.
         max_shard_bytes, overwrite: As for `save_checkpoint`.
     """
+    check_option("format", format, tuple(FORMATS))
     check_option("quantize_x", quantize_x, (None, False, True))
     dtype = model.dtype if dtype is None else float_dtype("dtype", dtype)
     if jax.tree.leaves(nnx.state(model, nnx.LoRAParam)):
@@ -79,7 +82,7 @@ def save(
             yield from origin.unused_tensors()
 
     with replacing(path, _companions(model.config, tokenizer_from), overwrite=overwrite) as folder:
-        write_model(folder, tensors(), _config_json(model.config, dtype), max_shard_bytes)
+        write_model(folder, tensors(), _config_json(model.config, dtype), format, max_shard_bytes)
 
 
 def packed_tensors(slot: Slot, with_input_scale: bool) -> Iterator[tuple[str, Any]]:

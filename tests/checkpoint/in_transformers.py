@@ -1,0 +1,61 @@
+"""transformers opens the compressed-tensors folders that we write, and gives our logits.
+
+These need PyTorch, so only `make test-transformers` runs them. `TORCH_PYTHON` is an interpreter with
+transformers 5 and compressed-tensors, and `TRANSFORMERS_4` a folder that holds transformers 4.
+"""
+
+import os
+import subprocess
+from pathlib import Path
+
+import folders
+import jax.numpy as jnp
+import numpy as np
+from oracle import error
+
+import jax_nvfp4 as nvfp4
+from jax_nvfp4 import models
+
+FORMAT = "compressed-tensors"
+IDS = np.random.default_rng(0).integers(3, 64, (2, 16))
+# transformers rounds each weight to bfloat16. Quantizing these models moves their logits by more than 0.1.
+TOLERANCE = 0.02
+MOE = folders.CHECKPOINTS / "qwen3_moe_modelopt"
+
+
+def theirs(folder, path=""):
+    np.save(folder / "ids.npy", IDS)
+    command = [os.environ["TORCH_PYTHON"], Path(__file__).with_name("transformers_logits.py"), folder]
+    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": path})
+    return np.load(folder / "logits.npy")
+
+
+def ours(folder):
+    return np.asarray(models.load(folder, dtype=jnp.float32)(IDS))
+
+
+def test_a_dense_model_that_was_quantized(tmp_path):
+    models.quantize_checkpoint(folders.DENSE, tmp_path, format=FORMAT, exclude="layers.0.mlp")
+    logits = theirs(tmp_path)
+    assert error(logits, ours(tmp_path)) < TOLERANCE < 0.1 < error(logits, ours(folders.DENSE))
+
+
+def test_a_mixture_of_experts_in_transformers_4(tmp_path):
+    models.save(models.load(MOE), tmp_path, format=FORMAT, quantize_x=False)
+    config = folders.read_json(tmp_path / "config.json")
+    old_keys = {
+        "rope_theta": config["rope_parameters"]["rope_theta"],
+        "num_experts": config["num_local_experts"],
+    }
+    folders.edit_json(tmp_path / "config.json", **old_keys)
+    assert error(theirs(tmp_path, os.environ["TRANSFORMERS_4"]), ours(MOE)) < TOLERANCE
+
+
+def test_a_mixture_of_experts_in_transformers_5(tmp_path):
+    """transformers 5.27 leaves out the second-level scale of routed experts, so here it is 1."""
+    tensors = {name: value for name, value in nvfp4.load_checkpoint(MOE).items() if "input_scale" not in name}
+    for name in tensors:
+        if ".experts." in name:
+            tensors[name] = nvfp4.quantize(nvfp4.dequantize(tensors[name]), axis=-1, scale=1.0)
+    nvfp4.save_checkpoint(tmp_path, tensors, folders.read_json(MOE / "config.json"), format=FORMAT)
+    assert error(theirs(tmp_path), ours(tmp_path)) < TOLERANCE
