@@ -9,13 +9,17 @@ HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null)
 CUDA := $(if $(HAS_GPU),cuda$(shell printf ,))
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake ffi -type f)
 
-.PHONY: demo test lint
+.PHONY: demo test test-transformers lint
 
 demo: $(VENV)-demo/installed
 	$(VENV)-demo/bin/jax-nvfp4 generate "$(MODEL)" --prompt "$(PROMPT)" --max-new-tokens 48
 
 test: $(VENV)/installed
 	$(VENV)/bin/pytest $(PYTEST_ARGS)
+
+test-transformers: $(VENV)/installed $(VENV)-torch/installed
+	TORCH_PYTHON=$(abspath $(VENV)-torch/bin/python) TRANSFORMERS_4=$(abspath $(VENV)-torch/transformers4) \
+		$(VENV)/bin/pytest tests/checkpoint/in_transformers.py
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
@@ -32,4 +36,10 @@ $(VENV)-demo/installed: $(BUILD_INPUTS)
 $(VENV)/installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --no-compile --editable ".[$(CUDA)test,lint]"
+	touch $@
+
+$(VENV)-torch/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --no-compile torch==2.13.0 transformers==5.27.1 compressed-tensors==0.21.0 accelerate
+	$(@D)/bin/pip install --no-compile --upgrade --target $(@D)/transformers4 transformers==4.57.6
 	touch $@
