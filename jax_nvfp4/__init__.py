@@ -11,12 +11,18 @@ from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._ops.prepack import prepack
 from jax_nvfp4._ops.quantize import quantize
 from jax_nvfp4._ops.ragged_dot import ragged_dot
+from jax_nvfp4._swap.accepting import accept_packed
+from jax_nvfp4._swap.packed import PackedWeight, dequantize_params
+from jax_nvfp4._swap.quantizing import quantize_params
 from jax_nvfp4.checkpoint import load_checkpoint, save_checkpoint
 
 __all__ = [
     "NVFP4Array",
+    "PackedWeight",
+    "accept_packed",
     "concatenate",
     "dequantize",
+    "dequantize_params",
     "explain",
     "export_checks",
     "fake_quantize",
@@ -25,6 +31,7 @@ __all__ = [
     "partition_spec",
     "prepack",
     "quantize",
+    "quantize_params",
     "ragged_dot",
     "save_checkpoint",
 ]

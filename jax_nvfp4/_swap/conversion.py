@@ -1,7 +1,9 @@
 """Quantizes one layer's kernel, whether it is concrete, traced or abstract."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,8 +17,11 @@ from jax_nvfp4._ops.quantize import quantize
 from jax_nvfp4._swap.layout import Layout
 from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.placement import Placement, is_concrete
+from jax_nvfp4._swap.reshaping import explicit_part
 
 LEAVES = ("codes", "block_scales", "scale_bits")
+
+_HOST_PART_BYTES = 2**28
 
 
 @default_modes()
@@ -39,19 +44,48 @@ def convert(
 
     `largest` gives each matrix's second-level scale, where it is known or shared with another layer.
     """
-    placement = Placement.of(kernel, layout)
+    placement, dtype = Placement.of(kernel, layout), jax.dtypes.canonicalize_dtype(kernel.dtype)
     if isinstance(kernel, jax.ShapeDtypeStruct):
         *rows, k = layout.folded_shape(kernel.shape)
         shapes = ((*rows, k // 2), np.uint8), ((*rows, block_count(k)), np.uint8), (rows, np.uint32)
+        leaves: Any
         leaves, error = [jax.ShapeDtypeStruct(*shape) for shape in shapes], None
     else:
         specs = tuple(getattr(placement.of_leaf(leaf), "spec", None) for leaf in LEAVES)
         run = _on_mesh_of(kernel, _convert, (specs, PartitionSpec()))
         leaves, error = run(kernel, largest, layout=layout, method=method)
-    placed = (placement.put(name, leaf) for name, leaf in zip(LEAVES, leaves, strict=True))
     # Reading the error also waits, so that no queue of layers builds up on the device.
     known_error = float(error) if error is not None and is_concrete(error) else None
-    return NVFP4Array(*placed, dtype=kernel.dtype), known_error
+    return place(NVFP4Array(*leaves, dtype=dtype), kernel, layout), known_error
+
+
+def pack(path: str, kernel: Any, layout: Layout, method: str) -> tuple[NVFP4Array, float | None]:
+    """Checks and converts a kernel. A large stack in host memory goes to the device in parts."""
+    if not isinstance(kernel, np.ndarray):
+        return convert(kernel, layout, method, largest_magnitudes(path, kernel, layout))
+    parts = [pack(path, jnp.asarray(part), of_part, method) for part, of_part in _host_parts(kernel, layout)]
+    joined = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *(weight for weight, _ in parts))
+    errors = [error for _, error in parts if error is not None]
+    return joined, math.sqrt(np.mean(np.square(errors))) if errors else None
+
+
+def place(weight: NVFP4Array, kernel: Any, layout: Layout) -> NVFP4Array:
+    """Gives a packed weight's arrays the devices and the sharding of the kernel that it replaces."""
+    placement = Placement.of(kernel, layout)
+    return dataclasses.replace(
+        weight, **{name: placement.put(name, getattr(weight, name)) for name in LEAVES}
+    )
+
+
+def _host_parts(kernel: np.ndarray, layout: Layout) -> Iterator[tuple[np.ndarray, Layout]]:
+    """Splits a kernel along the axis that becomes the first of the packed arrays, if that is no row axis."""
+    axis, *_ = *layout.group(range(kernel.ndim))[0], None
+    if axis is None or (layout.splits and kernel.ndim == layout.ndim):
+        yield kernel, layout
+        return
+    step = max(1, _HOST_PART_BYTES * kernel.shape[axis] // kernel.nbytes)
+    for part in np.split(kernel, range(step, kernel.shape[axis], step), axis):
+        yield part, dataclasses.replace(layout, shape=part.shape) if kernel.ndim == layout.ndim else layout
 
 
 def relative_error(matrices: jax.Array, weight: NVFP4Array) -> jax.Array:
@@ -84,6 +118,7 @@ def _run(f: Callable[..., Any], options: Any, mesh: Any, specs: Any, *args: Any)
     if mesh is None:
         return f(*args)
     with jax.sharding.use_abstract_mesh(mesh):
+        specs = jax.tree.map(lambda spec: explicit_part(spec, mesh), specs)
         return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=specs)(*args)
 
 

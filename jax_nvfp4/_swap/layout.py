@@ -1,6 +1,7 @@
 """How a layer's kernel of any rank folds into the matrices that NVFP4 stores."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 
 from jax_nvfp4._format.validation import FLOAT_DTYPES
+from jax_nvfp4._swap.reshaping import reshape
 
 
 class UnsupportedLayerError(ValueError):
@@ -26,16 +28,24 @@ class Layout:
         shape: The kernel's shape as the layer sees it.
         contracting: The axes that are summed over. They fold into K.
         batch: The axes that select one of several independent matrices. The others fold into N.
+        splits: Where a model splits an axis of the kernel into parts with different roles, the fields above
+            describe the parts, and this counts those of each axis. It is empty otherwise.
     """
 
     shape: tuple[int, ...]
     contracting: tuple[int, ...]
     batch: tuple[int, ...] = ()
+    splits: tuple[int, ...] = ()
 
     @classmethod
     def of_dot_general(cls, shape: Sequence[int], contracting: int, batch: int = 0) -> "Layout":
         """For a kernel `[*batch, *contracting, *output]`, given the first two groups' lengths."""
         return cls(tuple(shape), tuple(range(batch, batch + contracting)), tuple(range(batch)))
+
+    @property
+    def ndim(self) -> int:
+        """The kernel's rank, without `stack`."""
+        return len(self.splits or self.shape)
 
     @property
     def output(self) -> tuple[int, ...]:
@@ -64,8 +74,8 @@ class Layout:
 
     def check(self, kernel: Any) -> None:
         """Raises `UnsupportedLayerError` unless NVFP4 can hold this kernel."""
-        stack = len(kernel.shape) - len(self.shape)
-        if stack < 0 or tuple(kernel.shape[stack:]) != self.shape:
+        stack = len(kernel.shape) - self.ndim
+        if stack < 0 or tuple(kernel.shape[stack:]) != self._joined(self.shape):
             raise UnsupportedLayerError(f"its shape {tuple(kernel.shape)} does not end in {self.shape}")
         if np.dtype(kernel.dtype) not in FLOAT_DTYPES:
             raise UnsupportedLayerError(f"its dtype is {kernel.dtype}")
@@ -75,35 +85,50 @@ class Layout:
             raise UnsupportedLayerError(f"it has an odd number of inputs ({self.k})")
 
     def group(self, items: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]:
-        """Sorts one item per axis of a stacked kernel into the leading ones, N's and K's."""
+        """Sorts one item per axis of a stacked kernel into the leading ones, N's and K's.
+
+        The first part of a split axis takes its item, and the others take `None`.
+        """
+        stack, counts = len(items) - self.ndim, self.splits or (1,) * self.ndim
+        parts = (None if i else item for item, n in zip(items[stack:], counts, strict=True) for i in range(n))
+        return self._group_parts((*items[:stack], *parts))
+
+    def folded_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return (*shape[: len(shape) - self.ndim], *self.sizes(self.batch), self.n, self.k)
+
+    def fold(self, kernel: jax.Array) -> jax.Array:
+        """Returns `[*stack, *batch, N, K]`."""
+        shape = self.folded_shape(kernel.shape)
+        kernel = kernel.reshape(*kernel.shape[: kernel.ndim - self.ndim], *self.shape)
+        leading, n, k = self._group_parts(range(kernel.ndim))
+        # Merging axes before moving them leaves a plain transpose, which the quantizer reads in place.
+        if k < n:
+            return kernel.transpose(*leading, *k, *n).reshape(*shape[:-2], self.k, self.n).swapaxes(-1, -2)
+        return kernel.transpose(*leading, *n, *k).reshape(shape)
+
+    def unfolded_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        sizes, order = self.unfolding(shape)
+        return self._joined([sizes[i] for i in order])
+
+    def unfold(self, matrices: jax.Array) -> jax.Array:
+        """Inverts `fold`."""
+        sizes, order = self.unfolding(matrices.shape)
+        return reshape(reshape(matrices, sizes).transpose(order), self.unfolded_shape(matrices.shape))
+
+    def unfolding(self, shape: Sequence[int]) -> tuple[tuple[int, ...], list[int]]:
+        """Returns the shape that splits N and K, and the transposition that then restores the order."""
+        sizes = (*shape[:-2], *self.split(shape[-2], self.output), *self.split(shape[-1], self.contracting))
+        leading, n, k = self._group_parts(range(len(sizes)))
+        return sizes, np.argsort((*leading, *n, *k)).tolist()
+
+    def _group_parts(self, items: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]:
         stack = len(items) - len(self.shape)
         batch, n, k = (
             tuple(items[stack + i] for i in axes) for axes in (self.batch, self.output, self.contracting)
         )
         return (*items[:stack], *batch), n, k
 
-    def folded_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return (*self.group(shape)[0], self.n, self.k)
-
-    def fold(self, kernel: jax.Array) -> jax.Array:
-        """`[*stack, *batch, N, K]`."""
-        leading, n, k = self.group(range(kernel.ndim))
-        # Merging axes before moving them leaves a plain transpose, which the quantizer reads in place.
-        if k < n:
-            shape = (*self.group(kernel.shape)[0], self.k, self.n)
-            return kernel.transpose(*leading, *k, *n).reshape(shape).swapaxes(-1, -2)
-        return kernel.transpose(*leading, *n, *k).reshape(self.folded_shape(kernel.shape))
-
-    def unfolded_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        sizes, order = self._unfolding(shape)
-        return tuple(sizes[i] for i in order)
-
-    def unfold(self, matrices: jax.Array) -> jax.Array:
-        """The inverse of `fold`."""
-        sizes, order = self._unfolding(matrices.shape)
-        return matrices.reshape(sizes).transpose(order)
-
-    def _unfolding(self, shape: Sequence[int]) -> tuple[tuple[int, ...], list[int]]:
-        sizes = (*shape[:-2], *self.split(shape[-2], self.output), *self.split(shape[-1], self.contracting))
-        leading, n, k = self.group(range(len(sizes)))
-        return sizes, np.argsort((*leading, *n, *k)).tolist()
+    def _joined(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        """Merges the parts of split axes, in a shape that may be stacked."""
+        ends = list(itertools.accumulate(self.splits, initial=len(sizes) - sum(self.splits)))
+        return (*sizes[: ends[0]], *(math.prod(sizes[a:b]) for a, b in itertools.pairwise(ends)))

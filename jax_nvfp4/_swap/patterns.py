@@ -31,6 +31,10 @@ class Selection:
             return "not included"
         return None
 
+    def singles_out(self, path: str, others: Sequence[str]) -> bool:
+        """Says whether a pattern of `include` matches this path and none of the others."""
+        return any(_matches(p, [path]) and not _matches(p, others) for p in self.include or ())
+
 
 def _matches(pattern: Pattern, paths: Sequence[str]) -> bool:
     """A glob matches any run of whole components, so it names a layer, its parent, or its last names."""

@@ -58,8 +58,13 @@ class Placement:
         n, k = (tuple(axis for entry in entries for axis in mesh_axes(entry)) for entries in merged)
         shards = math.prod(mesh.shape[axis] for axis in k)
         whole_k = shards > 1 and layout.k % (BLOCK_SIZE * shards) != 0
-        spec = PartitionSpec(*leading, n or None, None if whole_k else k or None)
-        return cls(sharding.update(spec=spec), whole_k)
+        entries = (*leading, n or None, None if whole_k else k or None)
+        # A part of a split axis may have fewer elements than the axis had shards.
+        spec = (
+            None if size % math.prod(mesh.shape[axis] for axis in mesh_axes(entry)) else entry
+            for size, entry in zip(layout.folded_shape(kernel.shape), entries, strict=True)
+        )
+        return cls(sharding.update(spec=PartitionSpec(*spec)), whole_k)
 
     def of_leaf(self, leaf: str) -> jax.sharding.Sharding | None:
         if not isinstance(self.sharding, NamedSharding):
@@ -84,7 +89,7 @@ class Placement:
     ) -> tuple[Any, ...]:
         """Flax's axis names for the folded kernel. `rules` maps logical names to mesh axes."""
         # Stacking without naming the new axis leaves the names of one layer, and so do we.
-        leading, *merged = layout.group(names if len(names) == len(layout.shape) else _padded(names, ndim))
+        leading, *merged = layout.group(names if len(names) == layout.ndim else _padded(names, ndim))
         # Merged axes have room for one name: the first that shards anything.
         named = ([name for name in group if name is not None] for group in merged)
         n, k = (min(group, key=lambda name: rules.get(name, name) is None, default=None) for group in named)

@@ -1,13 +1,13 @@
 """Traces a model on each calibration batch, and groups the batches by the memory that they hold."""
 
 import copy
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jax_nvfp4._swap.arguments import Static, split
 from jax_nvfp4._swap.calibration.pausing import Program
 from jax_nvfp4._swap.report import format_bytes, tree_bytes
 
@@ -32,7 +32,7 @@ def collect(batches: Iterable[Any], memory: int) -> Sequence[Any]:
         if not is_array and not isinstance(batches, list | tuple):
             # A loader may refill one buffer for every batch.
             batch = jax.tree.map(lambda a: a if isinstance(a, jax.Array) else copy.deepcopy(a), batch)
-            size += max(tree_bytes(list(filter(_is_array, jax.tree.leaves(batch)))), _PAGE_BYTES)
+            size += max(tree_bytes(split(batch)[0]), _PAGE_BYTES)
         if size > limit:
             raise ValueError(
                 f"calibration has yielded {len(kept):,} batches, over {format_bytes(limit)}, and has not "
@@ -52,13 +52,12 @@ def trace(forward: Callable[[Any, Any], Any], state: Any, batches: Sequence[Any]
     programs: dict[Any, Program] = {}
     traced: list[Traced] = []
     for batch in batches:
-        leaves, structure = jax.tree.flatten(batch)
-        arrays = {i: leaf for i, leaf in enumerate(leaves) if _is_array(leaf)}
+        arrays, rest = split(batch)
 
-        def run(state: Any, arrays: dict[int, Any], leaves: Any = leaves, structure: Any = structure) -> None:
-            forward(state, structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves)))
+        def run(state: Any, arrays: list[Any], rest: Static = rest) -> None:
+            forward(state, rest.filled(arrays))
 
-        key = structure, tuple(map(_cache_key, leaves))
+        key = rest, tuple(map(jax.typeof, arrays))
         if key not in programs:
             try:
                 programs[key] = Program(jax.make_jaxpr(run)(state, arrays))
@@ -83,15 +82,3 @@ def in_groups(batches: Sequence[Traced], memory: int) -> list[list[Traced]]:
         groups[-1].append(batch)
         held += needed
     return groups
-
-
-def _is_array(leaf: Any) -> bool:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return leaf.dtype == bool or jnp.issubdtype(leaf.dtype, jnp.number)
-    return isinstance(leaf, jax.Array)
-
-
-def _cache_key(leaf: Any) -> Any:
-    if _is_array(leaf):
-        return jax.typeof(leaf)
-    return type(leaf), leaf if isinstance(leaf, Hashable) else id(leaf)

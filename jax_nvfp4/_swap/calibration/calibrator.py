@@ -41,6 +41,16 @@ class Outcome:
     rows: int
     fitted: int
 
+    def facts(self, fallback: str) -> dict[str, Any]:
+        """Returns the method, error and note of its line in a report."""
+        count, note = self.largest_input.size, ""
+        if self.fitted < count:
+            note = f"too little calibration data ({self.rows} rows for {self.weight.shape[-1]} inputs)"
+            note += (
+                f", so {fallback} for {count - self.fitted} of its {count} matrices" if self.fitted else ""
+            )
+        return {"method": "gptq" if self.fitted else fallback, "error": self.error, "note": note}
+
 
 class Layer:
     """A dense kernel under calibration. Its `[N, K]` matrices are numbered in row-major order.
@@ -60,7 +70,7 @@ class Layer:
 
     def matrices(self, index: int, count: int) -> jax.Array:
         """`count` dense matrices from `index` on. They lie in one layer of a stack."""
-        stack = self.kernel.shape[: self.kernel.ndim - len(self.layout.shape)]
+        stack = self.kernel.shape[: self.kernel.ndim - self.layout.ndim]
         layer, first = divmod(index, self.largest.size // math.prod(stack))
         kernel = replicated(
             self.kernel[tuple(map(int, np.unravel_index(layer, stack)))] if stack else self.kernel

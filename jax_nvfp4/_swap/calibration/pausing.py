@@ -17,10 +17,8 @@ from jax.extend import core
 from jax.interpreters import batching
 from jax.sharding import PartitionSpec
 
+from jax_nvfp4._swap import walker
 from jax_nvfp4._swap.report import tree_bytes
-
-# These evaluate their one jaxpr once, on their own operands.
-_CALLS = ("jit", "closed_call", "call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,94 +74,74 @@ class Program:
     """
 
     def __init__(self, jaxpr: Any):
-        self._consts = getattr(jaxpr, "consts", ())
-        self._jaxpr = jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+        self._jaxpr, jaxpr = jaxpr, walker.unclosed(jaxpr)
         self._slices: dict[int, tuple[int, Any, Any]] = {}
-        self._last_use = {v: i for i, eqn in enumerate(jaxpr.eqns) for v in _variables(eqn.invars)}
-        self._last_use.update(dict.fromkeys(_variables(jaxpr.outvars), len(jaxpr.eqns)))
-        self._inner: dict[int, dict[str, list[Program]]] = {}
+        self._inner: dict[int, Program] = {}  # By the id of each jaxpr in an equation that pauses.
         self.calls: dict[Any, float] = collections.defaultdict(float)
         self.hidden: set[Any] = set()
         self.held_bytes = 0
 
         live: dict[Any, int] = {}
-        for i, eqn in enumerate(jaxpr.eqns):
+        for eqn, released in zip(jaxpr.eqns, walker.released_after(jaxpr), strict=True):
             if eqn.primitive is _pause_p:
                 self.calls[eqn.params["layer"]] += 1
                 self.held_bytes = max(self.held_bytes, sum(live.values()))
-            for program in self._look_inside(i, eqn):
+            for program in self._look_inside(eqn):
                 self.held_bytes = max(self.held_bytes, sum(live.values()) + program.held_bytes)
             live.update({v: tree_bytes(v.aval) for v in eqn.outvars if hasattr(v.aval, "shape")})
-            for v in self._dead_after(i, eqn):
-                live.pop(v, None)
+            for variable in released:
+                live.pop(variable, None)
 
     def run(self, *args: Any) -> Run:
         """Yields each pause, and returns the jaxpr's results."""
-        variables = (*self._jaxpr.constvars, *self._jaxpr.invars)
-        pairs = zip(variables, (*self._consts, *args), strict=True)
-        values = {v: value for v, value in pairs if v in self._last_use}
-        del args, pairs
-
-        def read(atoms: Sequence[Any]) -> list[Any]:
-            return [v.val if isinstance(v, core.Literal) else values[v] for v in atoms]
-
-        for i, eqn in enumerate(self._jaxpr.eqns):
+        steps, results = walker.walk(self._jaxpr, args), None
+        del args
+        while True:
+            try:
+                eqn, operands = steps.send(results)  # type: ignore[arg-type]
+            except StopIteration as end:
+                return end.value
             if eqn.primitive is _pause_p:
-                results = [(yield _call(*read(eqn.invars), **eqn.params))]
-            elif i in self._inner:
-                results = yield from self._enter(eqn, self._inner[i], read(eqn.invars))
+                results = [(yield _call(*operands, **eqn.params))]
+            elif self._pauses_inside(eqn):
+                results = yield from self._enter(eqn, operands)
             else:
-                with eqn.ctx.manager:
-                    results = eqn.primitive.bind(
-                        *read(eqn.invars), **eqn.primitive.get_bind_params(eqn.params)
-                    )
-                results = results if eqn.primitive.multiple_results else [results]
-            values.update(zip(eqn.outvars, results, strict=True))
-            del results
-            for v in self._dead_after(i, eqn):
-                values.pop(v, None)
-        return read(self._jaxpr.outvars)
+                with walker.context_of(eqn):
+                    results = walker.bind(eqn, operands)
 
-    def _dead_after(self, i: int, eqn: Any) -> list[Any]:
-        return [v for v in (*_variables(eqn.invars), *eqn.outvars) if self._last_use.get(v, i) == i]
-
-    def _look_inside(self, i: int, eqn: Any) -> list["Program"]:
-        inner = {name: [Program(jaxpr) for jaxpr in _jaxprs(value)] for name, value in eqn.params.items()}
-        programs = [program for group in inner.values() for program in group if program.calls]
+    def _look_inside(self, eqn: Any) -> list["Program"]:
+        inner = {id(jaxpr): Program(jaxpr) for jaxpr in walker.inner_jaxprs(eqn)}
+        programs = [program for program in inner.values() if program.calls]
         name = eqn.primitive.name
         repeats = eqn.params["length"] if name == "scan" else math.inf if name == "while" else 1
-        if not repeats:
-            self.hidden.update(*(program.calls for program in programs))
+        can_enter = repeats and name in (*walker.CALLS, "scan", "cond", "while")
         for program in programs:
-            self._inner[i] = inner
-            self.hidden.update(
-                program.hidden if name in (*_CALLS, "scan", "cond", "while") else program.calls
-            )
+            self._inner |= inner
+            self.hidden.update(program.hidden if can_enter else program.calls)
             for layer, count in program.calls.items():
                 self.calls[layer] += count * repeats
         return programs
 
-    def _enter(self, eqn: Any, inner: dict[str, list["Program"]], args: list[Any]) -> Run:
+    def _pauses_inside(self, eqn: Any) -> bool:
+        programs = (self._inner.get(id(jaxpr)) for jaxpr in walker.inner_jaxprs(eqn))
+        return any(program and program.calls for program in programs)
+
+    def _enter(self, eqn: Any, args: list[Any]) -> Run:
         name = eqn.primitive.name
         if name == "cond":
-            return (yield from inner["branches"][int(args[0])].run(*args[1:]))
+            return (yield from self._inner[id(eqn.params["branches"][int(args[0])])].run(*args[1:]))
         if name == "while":
-            a, b = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
-            carry = args[b:]
-            while (yield from inner["cond_jaxpr"][0].run(*args[:a], *carry))[0]:
-                carry = yield from inner["body_jaxpr"][0].run(*args[a:b], *carry)
+            test, body = (self._inner[id(eqn.params[key])] for key in ("cond_jaxpr", "body_jaxpr"))
+            test_constants, body_constants, carry = walker.while_operands(eqn, args)
+            while jnp.any(active := (yield from test.run(*test_constants, *carry))[0]):
+                carry = walker.advance(active, (yield from body.run(*body_constants, *carry)), carry)
             return carry
-        (body,) = (program for group in inner.values() for program in group)
+        body = self._inner[id(walker.body_of(eqn))]
         return (yield from body._scan(eqn, args) if name == "scan" else body.run(*args))
 
     def _scan(self, eqn: Any, args: list[Any]) -> Run:
-        # What is scanned over has one axis more outside the body than inside.
-        def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-            return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
-
-        end, count = unscanned(eqn.invars, self._jaxpr.invars), unscanned(eqn.outvars, self._jaxpr.outvars)
-        constants, carry, xs = args[: end - count], args[end - count : end], args[end:]
-        direction = -1 if eqn.params["reverse"] else 1
+        constants, carry, xs = walker.scan_operands(eqn, args)
+        direction, count = -1 if eqn.params["reverse"] else 1, len(carry)
         ys = []
         for step in range(eqn.params["length"])[::direction]:
             results = yield from self.run(*constants, *carry, *map(functools.partial(self._slice, step), xs))
@@ -177,11 +155,3 @@ class Program:
         if id(stacked) not in self._slices or self._slices[id(stacked)][0] != step:
             self._slices[id(stacked)] = step, stacked[step], stacked  # Holding it keeps its id its own.
         return self._slices[id(stacked)][1]
-
-
-def _variables(atoms: Sequence[Any]) -> list[Any]:
-    return [atom for atom in atoms if not isinstance(atom, core.Literal)]
-
-
-def _jaxprs(value: Any) -> list[Any]:
-    return [v for v in (value if isinstance(value, tuple) else (value,)) if hasattr(v, "eqns")]

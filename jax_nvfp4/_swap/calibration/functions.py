@@ -1,0 +1,145 @@
+"""Calibrates the weights of any JAX function: the rewriter turns their products into pauses."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_nvfp4._swap import arguments
+from jax_nvfp4._swap.calibration.batches import in_groups, trace
+from jax_nvfp4._swap.calibration.calibrator import Calibrator, Layer, Outcome, replicated
+from jax_nvfp4._swap.calibration.pausing import pause
+from jax_nvfp4._swap.conversion import largest_magnitudes
+from jax_nvfp4._swap.packed import is_packed, with_layout
+from jax_nvfp4._swap.placement import is_concrete
+from jax_nvfp4._swap.rewrite.functions import dense_types, rewrite
+from jax_nvfp4._swap.rewrite.view import View
+from jax_nvfp4._swap.weights import Weight
+
+Progress = Callable[[int, int, str], None]
+
+# Given the layers that are to pause, returns `forward(state, batch)` and its state.
+MakeForward = Callable[[set[Layer]], tuple[Callable[[Any, Any], Any], Any]]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _PausingRows:
+    """The `Rows` of a dense weight. It holds only their numbers, which the model slices and scans over."""
+
+    numbers: jax.Array
+    layer: Layer = dataclasses.field(metadata={"static": True})
+
+    def matmul(self, x: jax.Array, bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
+        y = self._columns(pause(self.layer, x, self.numbers[0] // self.layer.layout.n))
+        return (y if bias is None else y + bias).astype(dtype)
+
+    def ragged_dot(self, x: jax.Array, group_sizes: jax.Array, dtype: np.dtype) -> jax.Array:
+        if len(self.numbers) != self.layer.per_call:
+            return jax.lax.ragged_dot(x, self.dequantize().mT.astype(x.dtype), group_sizes).astype(dtype)
+        y = pause(self.layer, x, self.numbers[0, 0] // self.layer.layout.n, group_sizes)
+        return self._columns(y).astype(dtype)
+
+    def dequantize(self) -> jax.Array:
+        layout = self.layer.layout
+        return layout.fold(jnp.asarray(replicated(self.layer.kernel))).reshape(-1, layout.k)[self.numbers]
+
+    def _columns(self, y: jax.Array) -> jax.Array:
+        """Takes the columns that these rows give, from the product by their whole matrix."""
+        rows = self.numbers.reshape(-1, self.numbers.shape[-1])[0]
+        return y if len(rows) == y.shape[-1] else y[..., rows % y.shape[-1]]
+
+
+def calibrate(
+    fn: Callable[..., Any],
+    params: Any,
+    weights: Sequence[Weight],
+    batches: Sequence[tuple[Any, ...]],
+    *,
+    method: str,
+    memory: int,
+    progress: Progress | None = None,
+    largest: Mapping[Weight, np.ndarray] | None = None,
+) -> tuple[dict[Weight, Outcome], str]:
+    """Runs `fn(params, *batch)` on each batch, and quantizes each weight to fit the inputs that it gets.
+
+    Args:
+        weights: Those of `find_weights` to calibrate.
+        largest: The magnitudes that set second-level scales, where they are not a weight's own.
+
+    Returns:
+        The outcome for each weight that the batches reach, and a line for the report.
+    """
+    arrays, static = arguments.split(params, is_packed)
+    if not all(map(is_concrete, jax.tree.leaves(arrays))):
+        raise ValueError("Calibration needs the model's weights, but these are abstract or traced.")
+    layers = {}
+    for w in weights:
+        if w.layout and w.uses.has_fixed_matrices(w.array.size):
+            magnitudes: Any = (largest or {}).get(w)
+            magnitudes = largest_magnitudes(w.name, w.array, w.layout) if magnitudes is None else magnitudes
+            layers[w] = Layer(w.name, w.array, w.layout, magnitudes, method, bool(w.uses.ragged))
+
+    def forward(pausing: set[Layer], arrays: list[Any], batch: tuple[Any, ...]) -> None:
+        arrays, everything = arguments.split(((static.filled(arrays), *batch), {}), is_packed)
+        jaxpr, _ = arguments.trace(fn, everything, dense_types(arrays))
+        packed = {i: with_layout("a weight", array) for i, array in enumerate(arrays) if is_packed(array)}
+        views = {w.position: _view(layer, w.position) for w, layer in layers.items() if layer in pausing}
+        rewrite(jaxpr, [views.get(i, array) for i, array in enumerate(arrays)], packed)
+
+    def make_forward(pausing: set[Layer]) -> tuple[Callable[..., None], Any]:
+        return functools.partial(forward, pausing), arrays
+
+    return calibrate_layers(make_forward, layers, batches, memory, progress)
+
+
+def calibrate_layers(
+    make_forward: MakeForward,
+    layers: Mapping[Any, Layer],
+    batches: Sequence[Any],
+    memory: int,
+    progress: Progress | None,
+) -> tuple[dict[Any, Outcome], str]:
+    """Returns the outcome under the key of each layer that the batches reach, and a line for the report."""
+    finished: set[Layer] = set()
+
+    def on_quantized(layer: Layer) -> None:
+        if progress and len(layer.done) == layer.largest.size and layer not in finished:
+            finished.add(layer)
+            progress(len(finished), len(layers), layer.path)
+
+    try:
+        note = _run(make_forward, set(layers.values()), Calibrator(memory, on_quantized), batches, memory)
+        return {key: outcome for key, layer in layers.items() if (outcome := layer.outcome())}, note
+    finally:
+        for layer in layers.values():  # The model's own jit caches may keep these objects.
+            layer.kernel = layer.answer = None
+
+
+def _run(
+    make_forward: MakeForward, layers: set[Layer], calibrator: Calibrator, batches: Sequence[Any], memory: int
+) -> str:
+    forward, state = make_forward(layers)
+    traced = trace(forward, state, batches)
+    if traced is None:
+        calibrator.run_eagerly(functools.partial(forward, state), batches, layers)
+        how = ", one at a time: the model cannot be traced"
+    elif hidden := set().union(*(program.hidden for program, _ in traced)):
+        return _run(make_forward, layers - hidden, calibrator, batches, memory)
+    else:
+        groups = in_groups(traced, memory)
+        calibrator.run_traced(groups)
+        how = f", in {len(groups)} groups that each fit calibration_memory" if len(groups) > 1 else ""
+    passes = f" It took {calibrator.passes} passes." if calibrator.passes > 1 else ""
+    return f"Calibrated on {len(batches)} batches{how}.{passes}"
+
+
+def _view(layer: Layer, source: int) -> View:
+    shape = layer.layout.folded_shape(layer.kernel.shape)
+    numbers = jnp.arange(math.prod(shape[:-1]), dtype=np.uint32).reshape(shape[:-1])
+    return View.of_folded(_PausingRows(numbers, layer), layer.layout, shape, source)

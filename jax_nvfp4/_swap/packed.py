@@ -1,0 +1,151 @@
+"""Packed weights in a tree of parameters."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from jax_nvfp4._format.array import NVFP4Array, check_array
+from jax_nvfp4._format.partition_spec import mesh_axes
+from jax_nvfp4._ops.dequantize import dequantize
+from jax_nvfp4._swap.layout import Layout
+from jax_nvfp4._swap.reshaping import explicit_spec, resharded
+
+_STATIC = {"static": True}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PackedWeight:
+    """A weight of any rank in NVFP4, such as attention's `[D, heads, head_dim]`.
+
+    Attributes:
+        matrices: `[..., N, K]`, where K holds the axes that the model contracts.
+        layout: How the dense weight's axes fold into those.
+        quantize_x: What `matmul` gets for this weight's products.
+        explicit_spec: The dense weight's last axes on an Explicit mesh, if `matrices` does not show them.
+    """
+
+    matrices: NVFP4Array
+    layout: Layout = dataclasses.field(metadata=_STATIC)
+    quantize_x: bool | str = dataclasses.field(default=False, metadata=_STATIC)
+    explicit_spec: tuple[Any, ...] | None = dataclasses.field(default=None, metadata=_STATIC)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the dense weight."""
+        return self.layout.unfolded_shape(self.matrices.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.matrices.size
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.matrices.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the leaves take."""
+        return self.matrices.nbytes
+
+    def __repr__(self) -> str:
+        return f"PackedWeight({self.matrices!r}, {self.layout})"
+
+
+def _write_static(static: tuple[Any, ...]) -> bytes:
+    layout, *rest = static
+    return json.dumps([dataclasses.astuple(layout), *rest]).encode()
+
+
+def _read_static(encoded: bytes) -> tuple[Any, ...]:
+    def frozen(value: Any) -> Any:
+        return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+    layout, *rest = frozen(json.loads(encoded))
+    return Layout(*layout), *rest
+
+
+jax.export.register_pytree_node_serialization(
+    PackedWeight,
+    serialized_name="jax_nvfp4.PackedWeight",
+    serialize_auxdata=_write_static,
+    deserialize_auxdata=_read_static,
+    from_children=lambda static, children: PackedWeight(*children, *static),
+)
+
+
+def is_packed(leaf: Any) -> bool:
+    return isinstance(leaf, PackedWeight | NVFP4Array)
+
+
+def packed_like(dense: Any, matrices: NVFP4Array, layout: Layout) -> PackedWeight | NVFP4Array:
+    """Makes the leaf that replaces `dense`: a plain `NVFP4Array` if one has its shape."""
+    weight, spec = PackedWeight(matrices, layout), explicit_spec(dense)
+    if any(spec) and spec != tuple(dense_type(weight).sharding.spec):
+        return dataclasses.replace(weight, explicit_spec=spec[-layout.ndim :])
+    if len(layout.shape) == 2 and len(layout.contracting) == 1 and not layout.batch and not layout.splits:
+        return matrices if layout.contracting == (1,) else matrices.T
+    return weight
+
+
+def with_layout(name: str, weight: PackedWeight | NVFP4Array) -> PackedWeight:
+    """Returns either kind of packed leaf as a `PackedWeight`. Raises if its arrays do not fit each other."""
+    if isinstance(weight, PackedWeight):
+        check_array(name, weight.matrices)
+        if weight.matrices.ndim < len(weight.layout.batch) + 2:
+            raise ValueError(
+                f"{name} has lost an axis that was not the first of the dense weight. Index, map or scan "
+                "over it inside the function that accept_packed wraps."
+            )
+        return weight
+    check_array(name, weight)
+    if weight.ndim == 1:
+        return PackedWeight(jax.tree.map(lambda leaf: leaf[None], weight), Layout(weight.shape, (0,)))
+    layout = Layout(weight.shape[-2:], (2 + weight.axis,))
+    return PackedWeight(weight if weight.axis == -1 else weight.T, layout)
+
+
+def dense_type(weight: PackedWeight) -> Any:
+    """Returns the type that a model sees for this weight, with its sharding on an Explicit mesh."""
+    codes, shape, layout = jax.typeof(weight.matrices.codes), weight.shape, weight.layout
+    stored, spec = explicit_spec(codes), [None] * len(shape)
+    leading, n, k = layout.group(range(len(shape)))
+    for axes, entry in zip((*((axis,) for axis in leading), n, k), stored, strict=True):
+        shards = math.prod(codes.sharding.mesh.shape[name] for name in mesh_axes(entry))
+        fitting = [axis for axis in axes if axis is not None and shape[axis] % shards == 0]
+        if entry and fitting:
+            spec[fitting[0]] = entry
+    named = {name for entry in weight.explicit_spec or () for name in mesh_axes(entry)}
+    if named and named <= set(codes.sharding.mesh.explicit_axes):
+        spec[-layout.ndim :] = weight.explicit_spec  # type: ignore[assignment]
+    sharding = codes.sharding.update(spec=PartitionSpec(*spec))
+    return codes.update(shape=shape, dtype=weight.dtype, sharding=sharding)
+
+
+def dequantize_params(packed: Any) -> Any:
+    """Returns the dense tree that `packed` stands for, in its original structure, shapes and dtypes."""
+
+    def dense(leaf: Any) -> Any:
+        if not is_packed(leaf):
+            return leaf
+        expand = _expand if isinstance(leaf, PackedWeight) else dequantize
+        abstract = isinstance(jax.tree.leaves(leaf)[0], jax.ShapeDtypeStruct)
+        return jax.eval_shape(expand, leaf) if abstract else expand(leaf)
+
+    return jax.tree.map(dense, packed, is_leaf=is_packed)
+
+
+@jax.jit
+def _expand(weight: PackedWeight) -> jax.Array:
+    dense = jnp.asarray(weight.layout.unfold(dequantize(weight.matrices)))
+    return resharded(dense, dense_type(weight))

@@ -1,0 +1,149 @@
+"""Reads from a jaxpr how a function uses each of its dense arrays. Nothing is computed or traced."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from jax_nvfp4._swap import walker
+from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
+from jax_nvfp4._swap.rewrite import products, sharding
+from jax_nvfp4._swap.rewrite.control_flow import scanned
+from jax_nvfp4._swap.rewrite.following import follow, is_lookup
+from jax_nvfp4._swap.rewrite.layouts import Use, layout_for, spans_of
+from jax_nvfp4._swap.rewrite.view import NeedsDenseError, View, is_view
+from jax_nvfp4._swap.walker import Equation
+
+_TOP_K = ("top_k", "approx_top_k")
+
+
+@dataclasses.dataclass
+class Uses:
+    """What a function does with one array.
+
+    Attributes:
+        products: How each product uses it.
+        lookups: The same for each gather, as if a row were contracted.
+        ragged: How many of the products are `ragged_dot`s.
+        gathered: Whether a product is by matrices that were gathered from it.
+        feeds_top_k: Whether a product's result reaches `top_k` with no other product between.
+        other: The first operation that reads its values otherwise.
+    """
+
+    products: list[Use] = dataclasses.field(default_factory=list)
+    lookups: list[Use] = dataclasses.field(default_factory=list)
+    ragged: int = 0
+    gathered: bool = False
+    feeds_top_k: bool = False
+    other: str | None = None
+
+    def layout(self, shape: Sequence[int]) -> Layout:
+        """Returns the layout that serves these uses, or raises `UnsupportedLayerError`."""
+        if not self.products and not self.lookups:
+            raise UnsupportedLayerError(
+                f"no product uses it, but {self.other} does" if self.other else "the function does not use it"
+            )
+        return layout_for(shape, self.products or self.lookups)
+
+    def has_fixed_matrices(self, size: int) -> bool:
+        """Says whether every product takes one matrix, or every one a stack of experts."""
+        columns = {spans_of(use.free, size) for use in self.products}
+        return len(columns) == 1 and not self.gathered and self.ragged in (0, len(self.products))
+
+
+def survey(jaxpr: Any, weights: Iterable[int]) -> dict[int, Uses]:
+    """Returns the uses of the jaxpr's inputs at these positions."""
+    uses = {i: Uses() for i in weights}
+    inputs = enumerate(walker.unclosed(jaxpr).invars)
+    _Survey(uses).run(jaxpr, [View.of_dense(v.aval.shape, i) if i in uses else None for i, v in inputs])
+    return uses
+
+
+class _Survey:
+    """Each value is a view, or the set of the weights whose products it was computed from."""
+
+    def __init__(self, uses: dict[int, Uses]):
+        self._uses = uses
+
+    def run(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+        return walker.evaluate(jaxpr, args, self._apply)
+
+    def _apply(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+        name = eqn.primitive.name
+        if name in products.PRODUCTS:
+            return [frozenset(self._multiply(eqn, operands))]
+        if name in ("device_put", "optimization_barrier"):
+            return operands
+        if name in walker.CALLS:
+            return self.run(walker.body_of(eqn), operands)
+        if name in ("scan", "while", "cond", "shard_map"):
+            return getattr(self, f"_{name}")(eqn, operands)
+        with contextlib.suppress(NeedsDenseError):
+            views = follow(eqn, [operands[0], *[None] * (len(operands) - 1)] if operands else [None])
+            if name == "gather":
+                self._look_up(eqn, operands[0])
+            return [None] if is_lookup(eqn) else views
+        sources = self._read(name, operands)
+        for source in sources if name in _TOP_K else ():
+            self._uses[source].feeds_top_k = True
+        return [None if name in (*_TOP_K, "conv_general_dilated") else sources] * len(eqn.outvars)
+
+    def _read(self, operation: str, values: Sequence[Any]) -> frozenset[int]:
+        for view in filter(is_view, values):
+            self._uses[view.source].other = self._uses[view.source].other or operation
+        return frozenset().union(*(value for value in values if isinstance(value, frozenset)))
+
+    def _multiply(self, eqn: Equation, operands: list[Any]) -> Iterable[int]:
+        for side, view in enumerate(operands[:2]):
+            if is_view(view):
+                try:
+                    products.check(eqn, view, side)
+                except NeedsDenseError:
+                    self._read(f"a {eqn.primitive.name} that the kernels cannot compute", [view])
+                    continue
+                roles, uses = products.Roles.of(eqn, side), self._uses[view.source]
+                groups = roles.contracting, roles.batch, roles.free
+                uses.products.append(Use(*(products.factors_of(view, axes) for axes in groups)))
+                uses.ragged += eqn.primitive.name == "ragged_dot_general"
+                uses.gathered |= view.gathered
+                yield view.source
+
+    def _look_up(self, eqn: Equation, view: View) -> None:
+        whole = [axis for axis, size in zip(view.axes, eqn.params["slice_sizes"], strict=True) if size != 1]
+        row = whole[-1] if whole else ()
+        self._uses[view.source].lookups.append(Use(row, (), tuple(f for f in view.factors if f not in row)))
+
+    def _scan(self, eqn: Equation, operands: list[Any]) -> list[Any]:
+        constants, carry, xs = walker.scan_operands(eqn, operands)
+        steps = [scanned(x) if is_view(x) else x for x in xs]
+        results = self.run(eqn.params["jaxpr"], [*constants, *carry, *steps])
+        ys = results[len(carry) :]
+        for i, y in enumerate(ys):
+            same = (x for x, step in zip(xs, steps, strict=True) if is_view(step) and step.is_same(y))
+            ys[i] = next(same, None) or self._read("scan", [y])
+        return [*self._carried("scan", carry, results[: len(carry)]), *ys]
+
+    def _while(self, eqn: Equation, operands: list[Any]) -> list[Any]:
+        test_constants, body_constants, carry = walker.while_operands(eqn, operands)
+        self.run(eqn.params["cond_jaxpr"], [*test_constants, *carry])
+        return self._carried("while", carry, self.run(eqn.params["body_jaxpr"], [*body_constants, *carry]))
+
+    def _carried(self, operation: str, first: Sequence[Any], last: Sequence[Any]) -> list[Any]:
+        pairs = zip(first, last, strict=True)
+        return [a if is_view(a) and a.is_same(b) else self._read(operation, [a, b]) for a, b in pairs]
+
+    def _cond(self, eqn: Equation, operands: list[Any]) -> list[Any]:
+        results = [self.run(branch, operands[1:]) for branch in eqn.params["branches"]]
+        return [self._read("cond", values) for values in zip(*results, strict=True)]
+
+    def _shard_map(self, eqn: Equation, operands: list[Any]) -> list[Any]:
+        body = walker.unclosed(eqn.params["jaxpr"])
+        for i, (value, spec) in enumerate(zip(operands, eqn.params["in_specs"], strict=True)):
+            try:
+                if is_view(value):
+                    operands[i], _ = sharding.sharded(
+                        value, spec, body.invars[i].aval.shape, eqn.params["mesh"]
+                    )
+            except NeedsDenseError:
+                operands[i] = self._read("shard_map", [value])
+        return [self._read("shard_map", [value]) for value in self.run(eqn.params["jaxpr"], operands)]

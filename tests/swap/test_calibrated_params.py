@@ -1,0 +1,62 @@
+"""Calibration of any function."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from rewriting import normal
+
+import jax_nvfp4 as nvfp4
+
+D = 32
+# Inputs that lie mostly in a few directions, as real activations do.
+MIXING = normal(D, D, seed=9) * jnp.geomspace(30, 0.3, D)[:, None]
+BATCHES = [normal(128, D, seed=seed) @ MIXING for seed in range(4)]
+
+
+def fused(w, x):
+    return jnp.concatenate([x @ part for part in jnp.split(w, [8], axis=1)], axis=1)
+
+
+def repeated(w, x):
+    return lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, c[1] + x * c[0] @ w), (0, x))[1] - x
+
+
+CASES = {
+    "an einsum with a bias": (
+        (D, 4, 8),
+        lambda w, x: jax.jit(jnp.einsum, static_argnums=0)("td,dhk->thk", x, w) + 1e-3,
+    ),
+    "scan": ((D, 2, D), lambda w, x: lax.map(jax.checkpoint(lambda w: x @ w), w.swapaxes(0, 1))),
+    "a batch axis": ((2, D, D), lambda w, x: jnp.einsum("etd,edf->etf", x.reshape(2, 64, D), w)),
+    "slices of N": ((D, D), fused),
+    "ragged_dot": ((2, D, D), lambda w, x: lax.ragged_dot(x, w, jnp.array([60, 68]))),
+    "cond": ((D, D), lambda w, x: lax.cond(x[0, 0] < 1e9, lambda: x @ w, lambda: x)),
+    "while": ((D, D), repeated),
+    "a tied table": ((D, D), lambda w, x: (x + 1e-3 * w[jnp.arange(128) % D]) @ w.T),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_calibration_beats_mse_on_unseen_inputs(case):
+    shape, fn = CASES[case]
+    w, unseen = normal(*shape), BATCHES[0]
+    plain, _ = nvfp4.quantize_params(fn, w, unseen)
+    calibrated, report = nvfp4.quantize_params(fn, w, unseen, calibration=iter(BATCHES[1:]))
+    errors = [
+        jnp.linalg.norm((nvfp4.accept_packed(fn)(p, unseen) - fn(w, unseen)).ravel())
+        for p in (plain, calibrated)
+    ]
+    assert errors[1] < 0.8 * errors[0]
+    assert [line.method for line in report.swapped] == ["gptq"]
+    assert jax.tree.structure(calibrated) == jax.tree.structure(plain)
+
+
+def test_batches_are_tuples_of_arguments_and_the_first_is_the_example():
+    def fn(params, x, mode):
+        return x @ params[mode] + x[:, :16] @ params["sliced"][:16]
+
+    params = {name: normal(D, D, seed=seed) for seed, name in enumerate(["a", "b", "sliced"])}
+    _, report = nvfp4.quantize_params(fn, params, calibration=[(x, "a") for x in BATCHES])
+    assert {line.path: line.method for line in report.layers} == {"a": "gptq", "b": None, "sliced": "mse"}
+    assert "4 batches" in report.note and "never reached" in report.layers[2].note
