@@ -6,12 +6,13 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import codec, layers, matmul, moe, results, sm120, stack, timing
+from benchmarks import codec, einsums, layers, matmul, moe, results, sm120, stack, timing
 
 PARTS = {
     part.__name__: part
     for part in (
         stack.stack,
+        einsums.einsums,
         codec.codec,
         matmul.shapes,
         moe.moe,

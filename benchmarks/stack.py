@@ -21,17 +21,17 @@ _MATMULS = {
 }
 
 
-def _rms_norm(x: jax.Array) -> jax.Array:
+def rms_norm(x: jax.Array) -> jax.Array:
     wide = x.astype(jnp.float32)
     return (wide * lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + 1e-5)).astype(x.dtype)
 
 
 def layer(matmul: Callable, x: jax.Array, weights: Sequence[Any]) -> jax.Array:
     qkv, o, gate_up, down = weights
-    q, kv = jnp.split(matmul(_rms_norm(x), qkv), [x.shape[1]], axis=1)
+    q, kv = jnp.split(matmul(rms_norm(x), qkv), [x.shape[1]], axis=1)
     # Every column is used, or XLA would skip part of a dense weight.
     x += matmul(q + jnp.tile(kv, (1, 2)), o)
-    gate, up = jnp.split(matmul(_rms_norm(x), gate_up), 2, axis=1)
+    gate, up = jnp.split(matmul(rms_norm(x), gate_up), 2, axis=1)
     return x + matmul(jax.nn.silu(gate) * up, down)
 
 
