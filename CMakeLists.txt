@@ -3,6 +3,7 @@ cmake_minimum_required(VERSION 3.26)
 project(jax_nvfp4 LANGUAGES CXX)
 
 option(JAX_NVFP4_EMULATE_SM120 "For tests: build the SM120 GEMM to run on SM90" OFF)
+option(JAX_NVFP4_BENCHMARK_KERNELS "For benchmarks: add the kernel that only reads" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CUDA_STANDARD 17)
@@ -29,48 +30,19 @@ target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off)
 target_link_options(_native PRIVATE -Wl,--exclude-libs,ALL)
 install(TARGETS _native LIBRARY DESTINATION jax_nvfp4)
 
-# Compiles .cu files into the module as the object library `name`, with the given -gencode flags.
-function(nvfp4_add_kernels name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "GENCODE;SOURCES")
-  add_library(${name} OBJECT ${arg_SOURCES})
-  target_compile_options(${name} PRIVATE ${arg_GENCODE} --expt-relaxed-constexpr -Xptxas=-v)
-  target_link_libraries(_native PRIVATE ${name})
-endfunction()
+file(GLOB planners CONFIGURE_DEPENDS ffi/plan/*.cc)
+target_sources(_native PRIVATE ${planners} ffi/bindings/plan.cc ffi/handlers/handler.cc ffi/handlers/buffers.cc
+                               ffi/handlers/matmul.cc)
 
-# A source file's name says which GPUs it serves. Where the build has none of them, the file is left out.
-file(GLOB sources CONFIGURE_DEPENDS ffi/*.cc ffi/bindings/*.cc ffi/handlers/*.cc ffi/plan/*.cc ffi/kernels/*.cu)
-
-function(nvfp4_add_family family sources gencode)
-  if(NOT gencode)
-    return()
-  endif()
-  set(kernels ${sources})
-  list(FILTER kernels INCLUDE REGEX "\\.cu$")
-  list(FILTER sources EXCLUDE REGEX "\\.cu$")
-  target_sources(_native PRIVATE ${sources})
-  if(kernels)
-    nvfp4_add_kernels(kernels_${family} GENCODE ${gencode} SOURCES ${kernels})
-  endif()
-endfunction()
-
-list(FILTER sources EXCLUDE REGEX "sm120[^/]*$")  # cmake/cutlass.cmake adds these.
-foreach(family 80 90)
-  set(sources_sm${family} ${sources})
-  list(FILTER sources_sm${family} INCLUDE REGEX "sm${family}[^/]*$")
-  list(FILTER sources EXCLUDE REGEX "sm${family}[^/]*$")
+# Each kernel family declares its own sources and architectures, with nvfp4_add_family.
+include(cmake/families.cmake)
+file(GLOB families CONFIGURE_DEPENDS ffi/kernels/*/CMakeLists.txt)
+foreach(family IN LISTS families)
+  cmake_path(GET family PARENT_PATH folder)
+  add_subdirectory("${folder}")
 endforeach()
-
-nvfp4_portable_gencode(75 gencode_sm75)
-nvfp4_portable_gencode(80 gencode_sm80)
-if(90 IN_LIST NVFP4_ARCHS)
-  set(gencode_sm90 "-gencode=arch=compute_90a,code=[sm_90a,compute_90a]")
-endif()
-nvfp4_add_family(SM75 "${sources}" "${gencode_sm75}")
-nvfp4_add_family(SM80 "${sources_sm80}" "${gencode_sm80}")
-nvfp4_add_family(SM90 "${sources_sm90}" "${gencode_sm90}")
-if(120 IN_LIST NVFP4_ARCHS OR 121 IN_LIST NVFP4_ARCHS OR JAX_NVFP4_EMULATE_SM120)
-  include(cmake/cutlass.cmake)
-  jax_nvfp4_add_sm120(_native)
+if(JAX_NVFP4_BENCHMARK_KERNELS)
+  add_subdirectory(benchmarks/floor)
 endif()
 
 list(JOIN NVFP4_ARCHS "," archs)

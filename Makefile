@@ -25,7 +25,7 @@ lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	find ffi -type f | xargs $(VENV)/bin/clang-format --dry-run --Werror
+	find ffi benchmarks/floor -type f ! -name CMakeLists.txt | xargs $(VENV)/bin/clang-format --dry-run --Werror
 
 # With no GPU, the demo needs no kernels. The tests still build them all, to inspect them.
 $(VENV)-demo/installed: $(BUILD_INPUTS)

@@ -18,7 +18,7 @@ from humming.tune import get_heuristics_config
 from benchmarks import data, timing
 
 if TYPE_CHECKING:
-    from benchmarks.peers import Product
+    from benchmarks.peers import Workload
 
 torch.zeros(1, device="cuda")  # Humming expects a CUDA context.
 init_humming_launcher()
@@ -32,7 +32,7 @@ def _tensor(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
 class _Weights:
     """A weight in Humming's own layout, and copies of it. Repacking is not timed."""
 
-    def __init__(self, p: "Product", config: Any):
+    def __init__(self, p: "Workload", config: Any):
         self._product, self._config, self._copies = p, config, []
 
     def copies(self, count: int) -> list[dict[str, torch.Tensor]]:
@@ -52,7 +52,7 @@ class _Weights:
         return self._copies[:count]
 
 
-def prepare(p: "Product", pdl: bool, copies: int, calls: int) -> timing.Run:
+def prepare(p: "Workload", pdl: bool, copies: int, calls: int) -> timing.Run:
     """Compiles the kernel, and returns a function that replays `calls` calls as one CUDA graph."""
     torch.cuda.set_device(0)
     dtype = getattr(torch, p.dtype)

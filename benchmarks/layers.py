@@ -37,9 +37,9 @@ def _layer_run(form: str, m: int, dtype: str, calls: int) -> timing.Run:
 
 def layers() -> Iterator[timing.Case]:
     """A swapped NNX and Linen layer with a bias, beside the `matmul` that it should come down to."""
-    _, calls = timing.rotation(data.packed_bytes(N, K))
     for dtype in ("float32", "bfloat16"):
         for m in (1, 256):
+            _, calls = timing.rotation(data.packed_bytes(N, K), few_rows=m <= timing.FEW_ROWS)
             for form in ("matmul", "nnx", "linen"):
                 label = {"form": form, "m": m, "n": N, "k": K, "dtype": dtype}
                 yield timing.Case(label, functools.partial(_layer_run, form, m, dtype, calls), calls)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from benchmarks import codec, peers, timing
-from benchmarks.peers import Product
+from benchmarks.peers import Workload
 
 # Llama-3.1-8B's four layers, and the example in ONNX Runtime's documentation.
 SHAPES = ((4096, 4096), (6144, 4096), (11008, 4096), (4096, 14336), (28672, 4096))
@@ -34,14 +34,14 @@ def shapes() -> Iterator[timing.Case]:
     for m in BATCHES:
         extra = ["floor", "plain"] if m == 1 else ["plain"] if m in (8, 64, 1024) else []
         for n, k in SHAPES:
-            yield from peers.cases(Product(m, n, k), ["nvfp4", "humming", "bf16", *extra])
+            yield from peers.cases(Workload(m, n, k), ["nvfp4", "humming", "bf16", *extra])
 
 
 def models() -> Iterator[timing.Case]:
     """Layers of other models, from 3B to 70B."""
     for m in OTHER_BATCHES:
         for layer, (n, k) in OTHER_LAYERS.items():
-            yield from peers.cases(Product(m, n, k), ["nvfp4", "humming", "bf16"], layer=layer)
+            yield from peers.cases(Workload(m, n, k), ["nvfp4", "humming", "bf16"], layer=layer)
 
 
 def dtypes() -> Iterator[timing.Case]:
@@ -49,18 +49,18 @@ def dtypes() -> Iterator[timing.Case]:
     for m in (1, 8, 64, 1024):
         for n, k in SHAPES:
             for dtype in ("bfloat16", "float16", "float32"):
-                yield from peers.cases(Product(m, n, k, dtype), ["nvfp4"])
+                yield from peers.cases(Workload(m, n, k, dtype), ["nvfp4"])
 
 
 def sweep() -> Iterator[timing.Case]:
     """M from 1 to 300, on both sides of every multiple of 8."""
     for m in SWEEP_BATCHES:
         for n, k in SWEEP_SHAPES:
-            yield from peers.cases(Product(m, n, k), ["nvfp4"])
+            yield from peers.cases(Workload(m, n, k), ["nvfp4"])
 
 
 def onnxruntime() -> Iterator[timing.Case]:
     """The cases that ONNX Runtime's documentation gives figures for."""
     for n, k in ONNX_RUNTIME_SHAPES:
-        yield from peers.cases(Product(4, n, k, "float16"), ["nvfp4"])
+        yield from peers.cases(Workload(4, n, k, "float16"), ["nvfp4"])
     yield codec.dequantize_case(ONNX_RUNTIME_DEQUANTIZE, "float16")

@@ -29,5 +29,5 @@ def moe() -> Iterator[timing.Case]:
                     names.append("bf16")
                 if routing == "uniform" and layer == "gate/up":
                     names.append("ragged_dot")
-                product = peers.Product(tokens * TOP, n, k, group_sizes=_group_sizes(tokens, routing))
+                product = peers.Workload(tokens * TOP, n, k, group_sizes=_group_sizes(tokens, routing))
                 yield from peers.cases(product, names, layer=layer, routing=routing, tokens=tokens)

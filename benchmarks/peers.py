@@ -12,13 +12,13 @@ from jax import lax
 
 import jax_nvfp4 as nvfp4
 from benchmarks import data, timing
+from jax_nvfp4._backends.common import extension
 
 _CHECKED_COLUMNS = 64
-_FEW_ROWS = 32  # For each matrix.
 
 
 @dataclasses.dataclass(frozen=True)
-class Product:
+class Workload:
     """`[M, K]` activations x a `[K, N]` weight, or with `group_sizes` x a stack of such weights."""
 
     m: int
@@ -42,13 +42,10 @@ class Product:
 
     @property
     def rotation(self) -> tuple[int, int]:
-        """`timing.rotation` for the packed weight, and for every peer that reads as many bytes.
-
-        A kernel that streams the codes through L2 leaves the scales there, and they are a ninth of the bytes.
-        So where reading sets the time, there are enough copies for the scales alone to outgrow L2.
-        """
-        few_rows = self.m <= _FEW_ROWS * self.rows_read // self.n
-        return timing.rotation(self.packed_bytes // 4 if few_rows else self.packed_bytes)
+        """`timing.rotation` for the packed weight, and for every peer that reads as many bytes."""
+        return timing.rotation(
+            self.packed_bytes, few_rows=self.m <= timing.FEW_ROWS * self.rows_read // self.n
+        )
 
     def error(self, first_row: np.ndarray) -> float:
         matrix = int(np.flatnonzero(self.group_sizes or 1)[0])
@@ -75,7 +72,11 @@ def _batched_matmul(x: jax.Array, w: jax.Array, group_sizes: jax.Array) -> jax.A
 
 
 def _jax_case(
-    p: Product, label: dict[str, Any], op: Callable, dense: tuple[int, int] | None = None, options: Any = None
+    p: Workload,
+    label: dict[str, Any],
+    op: Callable,
+    dense: tuple[int, int] | None = None,
+    options: Any = None,
 ) -> timing.Case:
     """`op(x, w)` or `op(x, w, group_sizes)`, on NVFP4 weights, or on bf16 matrices of the shape `dense`."""
     copies, calls = timing.rotation(2 * p.rows_read * p.k) if dense else p.rotation
@@ -92,26 +93,27 @@ def _jax_case(
     return timing.Case(label, prepare, calls, None if dense else lambda ys: p.error(np.asarray(ys[-1])[0]))
 
 
-def _ours(p: Product, label: dict[str, Any]) -> Iterator[timing.Case]:
+def _ours(p: Workload, label: dict[str, Any]) -> Iterator[timing.Case]:
     x = jax.ShapeDtypeStruct((p.m, p.k), jnp.dtype(p.dtype))
     label = {**label, "implementation": nvfp4.explain(x, (*p.stack, p.k, p.n)).implementation}
     yield _jax_case(p, label, nvfp4.ragged_dot if p.stack else nvfp4.matmul)
 
 
-def _bf16(p: Product, label: dict[str, Any]) -> Iterator[timing.Case]:
+def _bf16(p: Workload, label: dict[str, Any]) -> Iterator[timing.Case]:
     yield _jax_case(p, label, _batched_matmul if p.stack else dense_matmul, (p.n, p.k), timing.CUBLAS)
 
 
-def _ragged_dot(p: Product, label: dict[str, Any]) -> Iterator[timing.Case]:
+def _ragged_dot(p: Workload, label: dict[str, Any]) -> Iterator[timing.Case]:
     yield _jax_case(p, label, lax.ragged_dot, (p.k, p.n))
 
 
-def _plain(p: Product, label: dict[str, Any]) -> Iterator[timing.Case]:
+def _plain(p: Workload, label: dict[str, Any]) -> Iterator[timing.Case]:
     yield _jax_case(p, label, plain_matmul, options=timing.CUBLAS)
 
 
-def _floor(p: Product, label: dict[str, Any]) -> Iterator[timing.Case]:
-    if jax.default_backend() != "gpu":
+def _floor(p: Workload, label: dict[str, Any]) -> Iterator[timing.Case]:
+    """Only in a build with JAX_NVFP4_BENCHMARK_KERNELS."""
+    if jax.default_backend() != "gpu" or not extension.has_handler("read_floor"):
         return
     copies, calls = p.rotation
     read = jax.ffi.ffi_call("nvfp4_read_floor", jax.ShapeDtypeStruct((1,), jnp.uint32))
@@ -123,7 +125,7 @@ def _floor(p: Product, label: dict[str, Any]) -> Iterator[timing.Case]:
     yield timing.Case(label, prepare, calls)
 
 
-def _humming(p: Product, label: dict[str, Any]) -> Iterator[timing.Case]:
+def _humming(p: Workload, label: dict[str, Any]) -> Iterator[timing.Case]:
     """In its default form and with programmatic dependent launch. Tables show the faster."""
     if jax.default_backend() != "gpu" or not importlib.util.find_spec("humming"):
         return
@@ -150,7 +152,7 @@ _PEERS = {
 }
 
 
-def cases(p: Product, peers: Sequence[str], **label: Any) -> Iterator[timing.Case]:
+def cases(p: Workload, peers: Sequence[str], **label: Any) -> Iterator[timing.Case]:
     """The cases of those `peers` that can run here."""
     for peer in peers:
         yield from _PEERS[peer](p, {**label, "n": p.n, "k": p.k, "m": p.m, "dtype": p.dtype, "peer": peer})

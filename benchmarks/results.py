@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from jax_nvfp4._backends import extension
+from jax_nvfp4._primitive import devices
 
 _PACKAGES = ("jax", "flax", "torch", "humming-kernels")
 
@@ -23,9 +23,9 @@ def _output(command: str) -> str:
 
 def environment() -> dict[str, Any]:
     """The card, the versions and the commit. JAX_NVFP4_COMMIT names the commit in a copy with no history."""
-    gpu = extension.describe(jax.devices()[0])
-    if gpu and gpu.problem:
-        raise SystemExit(f"Nothing worth timing would run. {gpu.problem} (In a checkout, install with -e.)")
+    gpu = devices.describe(jax.devices()[0])
+    if gpu and gpu.trouble:
+        raise SystemExit(f"Nothing worth timing would run. {gpu.trouble} (In a checkout, install with -e.)")
     installed = (found for name in _PACKAGES for found in importlib.metadata.distributions(name=name))
     return {
         "card": jax.devices()[0].device_kind,

@@ -46,4 +46,4 @@ def sm120() -> Iterator[timing.Case]:
     for size in SIZES:
         yield native_case(size, "nvfp4")
         yield native_case(size, "nvfp4, x packed")
-        yield from peers.cases(peers.Product(size, size, size), ["bf16"])
+        yield from peers.cases(peers.Workload(size, size, size), ["bf16"])

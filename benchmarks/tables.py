@@ -109,7 +109,8 @@ def moe(rows: Rows) -> str:
     ):
         case = where(rows, layer=layer, routing=routing, tokens=tokens)
         times = [time_of(case, peer=peer) for peer in ("nvfp4", "humming", "bf16", "ragged_dot")]
-        lines.append([layer, routing, tokens, *times, f"{speed(case, 'floor'):.0%}"])
+        share = f"{speed(case, 'floor'):.0%}" if where(case, peer="floor") else ""
+        lines.append([layer, routing, tokens, *times, share])
     header = [
         "Layer",
         "Routing",

@@ -21,6 +21,7 @@ import jax
 from benchmarks import cupti
 
 COLD_BYTES = 300_000_000  # Five times an H200's L2.
+FEW_ROWS = 32  # Up to this many for each matrix, reading the weights sets the time.
 _FEWEST_CALLS = 6  # XLA makes no CUDA graph of fewer than five.
 _MOST_CALLS = 128
 
@@ -73,12 +74,15 @@ def host_time(run: Run, repeats: int = 5, runs: int = 10) -> Timing:
     return Timing(median, (max(times) - min(times)) / median, median, 0)
 
 
-def rotation(weight_bytes: int) -> tuple[int, int]:
+def rotation(weight_bytes: int, *, few_rows: bool = False) -> tuple[int, int]:
     """How many copies of a weight keep L2 cold, and how many calls one measurement makes.
 
-    A weight under COLD_BYTES / 128 (2.3 MB) gets too few copies, and may stay in L2.
+    A kernel that streams the codes through L2 leaves the block scales there, and they are a ninth of the
+    bytes. So with `few_rows`, where reading sets the time, there are enough copies for the scales alone to
+    outgrow L2. There are at most 128, so a very small weight may stay in L2.
     """
-    copies = min(max(2, math.ceil(COLD_BYTES / weight_bytes)), _MOST_CALLS)
+    cold_bytes = 4 * COLD_BYTES if few_rows else COLD_BYTES
+    copies = min(max(2, math.ceil(cold_bytes / weight_bytes)), _MOST_CALLS)
     return copies, copies * math.ceil(_FEWEST_CALLS / copies)
 
 

@@ -18,9 +18,15 @@ NB_MODULE(_native, m) {
     return version;
   });
   m.def("handlers", [] {
-    nb::dict capsules;
-    for (const auto& [target, handler] : nvfp4::handlers()) capsules[target.c_str()] = nb::capsule(handler);
-    return capsules;
+    nb::dict targets;
+    for (const auto& [target, handler] : nvfp4::handlers()) {
+      nb::dict stages;
+      stages["initialize"] = nb::capsule(handler.initialize);
+      stages["execute"] = nb::capsule(handler.execute);
+      targets[target.c_str()] = stages;
+    }
+    return targets;
   });
+  m.def("loaded_sources", nvfp4::loaded_sources);
   for (auto define : nvfp4::Binding::all()) define(m);
 }

@@ -1,6 +1,8 @@
 // How a source file adds an FFI handler or Python functions to the module, without editing module.cc.
 #pragma once
 
+#include <cuda_runtime_api.h>
+
 #include <map>
 #include <string>
 #include <vector>
@@ -11,11 +13,22 @@ class module_;
 
 namespace nvfp4 {
 
-// Custom-call target -> XLA_FFI_Handler*. NVFP4_HANDLER in handlers/common.h fills it.
-inline std::map<std::string, void*>& handlers() {
-  static std::map<std::string, void*> all;
+// An XLA_FFI_Handler* for each stage of the FFI that a custom call takes part in.
+struct HandlerStages {
+  void *initialize, *execute;
+};
+
+// By custom-call target. NVFP4_HANDLER in handlers/handler.h fills it.
+inline std::map<std::string, HandlerStages>& handlers() {
+  static std::map<std::string, HandlerStages> all;
   return all;
 }
+
+// Loads one source file's kernels onto the current device.
+using KernelLoader = cudaError_t (*)();
+
+// How many times a KernelLoader has run, over all devices.
+int loaded_sources();
 
 // Define one at namespace scope: `const Binding kBinding([](nanobind::module_& m) { m.def(...); });`
 struct Binding {

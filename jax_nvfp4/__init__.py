@@ -1,6 +1,6 @@
 """4-bit NVFP4 weights for JAX."""
 
-from jax_nvfp4._backends.extension import export_checks
+from jax_nvfp4._backends.common.extension import export_checks
 from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._format.partition_spec import partition_spec
 from jax_nvfp4._ops.concatenate import concatenate

@@ -9,12 +9,21 @@ import numpy as np
 import pytest
 from jax.experimental import topologies
 
-from jax_nvfp4._backends import extension
+from jax_nvfp4._backends.common import extension
+from jax_nvfp4._backends.common.interface import Gpu
 
 
 def _gpu(name, capability, sm_count, shared_kib):
-    kernels = {"gemv", "dequantize", *["mma"] * (capability >= 80), *["wgmma"] * (capability == 90)}
-    return extension.Gpu(name, capability, sm_count, shared_kib * 1024, frozenset(kernels), None)
+    names = {"cuda", "gemv", "dequantize"} | {
+        name
+        for name, has in {
+            "mma": capability >= 80,
+            "wgmma": capability == 90,
+            "sm120": capability == 120,
+        }.items()
+        if has
+    }
+    return Gpu(name, capability, sm_count, shared_kib * 1024, capability, frozenset(names))
 
 
 GPUS = {

@@ -1,13 +1,52 @@
-"""Runs a test once for each implementation, forced."""
+"""Runs a test once for each implementation, forced.
+
+What each must take is stated here, as the manual has it, and never asked of the table under test. So a kernel
+that refuses a shape that it should take fails the test.
+"""
 
 import dataclasses
+from collections.abc import Container
 
 import jax
 import oracle
 import pytest
 
 import jax_nvfp4 as nvfp4
-from jax_nvfp4 import _kernels
+from jax_nvfp4._backends import sm120
+from jax_nvfp4._backends.common import extension
+
+
+@dataclasses.dataclass(frozen=True)
+class Contract:
+    capabilities: Container[int] | None  # None for any device.
+    k_step: int = 2
+    n_step: int = 1
+
+
+CONTRACTS = {
+    "xla": Contract(None),
+    "gemv": Contract(range(75, 1000)),
+    "mma": Contract(range(80, 1000), k_step=32),
+    "wgmma": Contract([90], k_step=64),
+    "dequantize": Contract(range(75, 1000)),
+    "sm120": Contract([90] if sm120.is_emulated() else [120, 121], k_step=32, n_step=8),
+}
+
+
+def must_run_here(implementation):
+    """Whether the default device has the instructions for it, and the module was built for those."""
+    capabilities = CONTRACTS[implementation].capabilities
+    if capabilities is None:
+        return True
+    if jax.default_backend() != "gpu":
+        return False
+    capability = round(10 * float(jax.devices()[0].compute_capability.rstrip("af")))
+    return capability in capabilities and any(built in capabilities for built in extension.architectures())
+
+
+def require(implementation):
+    if not must_run_here(implementation):
+        pytest.skip(f"this device or this build is not for {implementation}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,33 +59,20 @@ class Forced:
     def __str__(self):
         return f"{self.implementation}{'-4-bit-x' * self.quantize_x}"
 
-    def obstacle(self, m, k, n, dtype):
-        """Why the dispatcher refuses such a call, or None."""
-        try:
-            nvfp4.explain(jax.ShapeDtypeStruct((m, k), dtype), (k, n), **dataclasses.asdict(self))
-        except ValueError as refusal:
-            return str(refusal)
-        return None
-
-    def runnable(self, shapes, dtype):
-        """Those of the (M, K, N) that it takes. Skips the test if that is none."""
-        obstacles = {shape: self.obstacle(*shape, dtype) for shape in shapes}
-        if all(obstacles.values()):
-            pytest.skip(obstacles[shapes[0]])
-        return [shape for shape in shapes if not obstacles[shape]]
+    def must_take(self, shapes):
+        """Those of the (M, K, N) that its contract covers."""
+        contract = CONTRACTS[self.implementation]
+        return [(m, k, n) for m, k, n in shapes if k % contract.k_step == n % contract.n_step == 0]
 
     def __call__(self, x, w, bias=None, input_scale=None, **options):
+        if self.implementation:
+            require(self.implementation)
         scale = input_scale if self.quantize_x else None
         return nvfp4.matmul(x, w, bias, input_scale=scale, **dataclasses.asdict(self), **options)
 
     def expected(self, x, w, bias=None, input_scale=None):
         x = oracle.quantized_rows(x, input_scale) if self.quantize_x else oracle.f64(x)
         return x @ oracle.dense(w) + (0 if bias is None else oracle.f64(bias))
-
-
-def leaves(w):
-    """An NVFP4Array as the functions of `_kernels` take it."""
-    return _kernels.Weight(w.codes, w.block_scales, w.scale_bits)
 
 
 def params(names):
@@ -56,13 +82,13 @@ def params(names):
     ]
 
 
-KERNELS = ("xla", "gemv", "mma", "wgmma", "dequantize")
-MATMULS = [*map(Forced, KERNELS), Forced("sm120", quantize_x=True)]
+MATMULS = [Forced(name, quantize_x=name == "sm120") for name in CONTRACTS]
+RAGGED_DOTS = ["xla", "mma", "wgmma", "dequantize"]
 
 each_matmul = pytest.mark.parametrize("matmul", params(MATMULS), ids=str)
 each_4_bit_matmul = pytest.mark.parametrize(
-    "matmul", params(Forced(name, quantize_x=True) for name in (*KERNELS, "sm120")), ids=str
+    "matmul", params(Forced(name, quantize_x=True) for name in CONTRACTS), ids=str
 )
-each_ragged_dot = pytest.mark.parametrize("implementation", params(["xla", "mma", "wgmma", "dequantize"]))
+each_ragged_dot = pytest.mark.parametrize("implementation", params(RAGGED_DOTS))
 each_quantizer = pytest.mark.parametrize("implementation", params(["xla", "cuda"]))
 each_dtype = pytest.mark.parametrize("dtype", oracle.DTYPES, ids=str)

@@ -6,16 +6,16 @@ import os
 os.environ["XLA_PYTHON_CLIENT_ALLOCATOR"] = "platform"
 os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
 
-import jax
+import functools
+
 import numpy as np
 import oracle
-from forcing import leaves
+from forcing import must_run_here
+from offsets import run_at_offsets
 from oracle import BF16, F32, TOLERANCE, dense, error, f64, normal, random_weight
+from tilings import planned, run_all, with_few_clusters
 
 import jax_nvfp4 as nvfp4
-from jax_nvfp4 import _dispatch, _kernels, _sm120
-
-GPU = _dispatch.default_gpu()
 
 
 def check(name, actual, expected):
@@ -23,26 +23,28 @@ def check(name, actual, expected):
     print(name, flush=True)
 
 
-def one_of_each_kind(kernel, product):
-    """The fastest tiling with and without a split or turns, and one that gives a cluster many tiles."""
-    tilings = [tiling for tiling, _ in _dispatch.tilings(kernel, product, GPU)]
-    kinds = {t[4] if kernel == "mma" else (t[2] > 1, t[1] == 1): t for t in reversed(tilings)}
-    best = tilings[0]
-    return [*kinds.values(), (*best[:3], 1, 1, 2) if kernel == "mma" else (best[0], max(best[1], 2), 1, 2)]
+def one_of_each_kind(kernel, tilings):
+    """The fastest tiling of each kind of reduction, and one that gives a cluster many tiles."""
+    kinds = {(tiling["split_k"] > 1, tiling.get("tile_n") == 64): tiling for tiling in reversed(tilings)}
+    return [*kinds.values(), with_few_clusters(kernel, tilings)[0]]
 
 
-def tensor_cores(kernel, m, k, dtype, sizes=None):
-    x, groups = normal(m, k, dtype=dtype), sizes and len(sizes)
-    if sizes:
-        w, call, last = random_weight(groups, k, 137), _kernels.tensor_core_ragged_dot, np.int32(sizes)
-        expected = oracle.ragged_dot(x, dense(w), sizes)
-    else:
-        w, call, last = random_weight(k, 201), _kernels.tensor_core_matmul, normal(201, dtype=dtype)
-        expected = f64(x) @ dense(w) + f64(last)
-    for tiling in one_of_each_kind(kernel, _dispatch.Product(m, w.shape[-1], k, dtype, dtype, groups)):
-        run = jax.jit(call, static_argnums=(0, 1, 5))
-        y = run(kernel, tiling, x, leaves(w), last, dtype)
-        check(f"{kernel} {tiling} {m} x {k} {dtype} {sizes}", y, expected)
+def each_tile_m(kernel, tilings):
+    """For each tile_m, the widest tiling with split-K, and one that gives a cluster many tiles."""
+    by_width = sorted(tilings, key=lambda tiling: tiling["tile_n"])
+    split = {tiling["tile_m"]: tiling for tiling in by_width if tiling["split_k"] == 2}
+    return [*split.values(), *with_few_clusters(kernel, split.values())]
+
+
+def tensor_cores(kernel, m, k, dtype, groups=None, sizes=None, choose=one_of_each_kind):
+    x, w, bias = normal(m, k, dtype=dtype), random_weight(k, 201), normal(201, dtype=dtype)
+    expected = f64(x) @ dense(w) + f64(bias)
+    if groups:
+        w, bias = random_weight(groups, k, 137), None
+        expected = oracle.ragged_dot(x, dense(w), [m // groups] * groups if sizes is None else sizes)
+    tilings = choose(kernel, planned(kernel, x, w, sizes))
+    for tiling, y in zip(tilings, run_all(kernel, tilings, x, w, dtype, bias, sizes), strict=True):
+        check(f"{kernel} {tiling} {m} x {k} {dtype} {groups} {sizes}", y, expected)
 
 
 for dtype in (BF16, F32):
@@ -54,13 +56,21 @@ for dtype in (BF16, F32):
         )
         check("codec", nvfp4.dequantize(w), dense(w))
 
-for kernel in sorted(GPU.kernels & {"mma", "wgmma"}):
+for kernel in filter(must_run_here, ("mma", "wgmma")):
     for m, k, dtype in ((1, 1792, BF16), (13, 1088, F32), (29 if kernel == "mma" else 140, 1792, BF16)):
         tensor_cores(kernel, m, k, dtype)
-    for sizes in ((3, 0, 30, 1), (-5, 9, 2**31 - 1, 7)):
-        tensor_cores(kernel, 40, 576, BF16, sizes)
+    for sizes in (None, np.int32([3, 0, 30, 1]), np.int32([-5, 9, 2**31 - 1, 7])):
+        tensor_cores(kernel, 40, 576, BF16, 4, sizes)
+if must_run_here("wgmma"):
+    tensor_cores("wgmma", 270, 1280, BF16, choose=each_tile_m)
 
-if _sm120.runs_on(GPU.capability):
+for kernel in filter(must_run_here, ("gemv", "mma", "wgmma")):
+    x, w = normal(5, 384, dtype=F32), random_weight(384, 64)
+    product = functools.partial(nvfp4.matmul, implementation=kernel)
+    (y,) = run_at_offsets(product, (x, w), lambda count: [(1,) * count]).values()
+    check(f"{kernel}, unaligned", y, f64(x) @ dense(w))
+
+if must_run_here("sm120"):
     x, w = normal(33, 96, dtype=BF16), random_weight(96, 136)
     check(
         "sm120",

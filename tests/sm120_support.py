@@ -2,24 +2,18 @@
 
 import dataclasses
 
-import jax
 import numpy as np
 import oracle
 import pytest
 
-from jax_nvfp4 import _sm120
-from jax_nvfp4._backends import extension
+from jax_nvfp4._backends.common import extension
+from jax_nvfp4._format.swizzle import swizzled_shape
 
 ONE = 0x38  # 1.0 in E4M3
 
 needs_build = pytest.mark.skipif(
-    not (_sm120.runs_on(120) or _sm120.is_emulated()), reason="the module was built without the SM120 path"
+    not extension.has_handler("sm120_gemm"), reason="the module was built without the SM120 path"
 )
-
-
-def gemm_runs_here():
-    gpu = extension.describe(jax.devices()[0])
-    return gpu is not None and _sm120.runs_on(gpu.capability)
 
 
 def offsets(rows, blocks):
@@ -29,7 +23,7 @@ def offsets(rows, blocks):
 
 
 def swizzled(scales, padding=0):
-    result = np.full(_sm120.swizzled_shape(*scales.shape), padding, np.uint8)
+    result = np.full(swizzled_shape(*scales.shape), padding, np.uint8)
     result.reshape(-1)[offsets(*scales.shape)] = scales
     return result
 

@@ -1,62 +1,61 @@
-// The planner, for Python. Workloads, targets and tilings are tuples of their fields.
+// The planner, for Python. A tiling is a dict of its fields.
 #include "plan/plan.h"
 
 #include <nanobind/nanobind.h>
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
-#include <cstring>
 
 #include "registry.h"
 
 namespace nvfp4 {
 namespace {
 
-using WorkloadFields = std::array<int64_t, 5>;  // The last is the size of an element of x.
-using TargetFields = std::array<int, 3>;
+namespace nb = nanobind;
+using namespace nb::literals;
 
 template <class Tiling>
-using Fields = std::array<int, sizeof(Tiling) / sizeof(int)>;
-
-Workload workload(const WorkloadFields& f) {
-  return {f[0], f[1], f[2], f[3], f[4] == 4 ? DType::kF32 : DType::kBF16};
-}
-
-Target target(const TargetFields& f) {
-  if (f[1] < 1) throw nanobind::value_error("a GPU has at least one SM");
-  return {f[0], f[1], f[2]};
+nb::dict fields_of(Tiling tiling) {
+  nb::dict fields;
+  tiling.for_each_field([&](const char* name, int value) { fields[name] = value; });
+  return fields;
 }
 
 template <class Tiling>
-auto listed(const std::vector<Candidate<Tiling>>& candidates) {
-  std::vector<std::pair<Fields<Tiling>, double>> list(candidates.size());
-  for (size_t i = 0; i < list.size(); ++i) {
-    std::memcpy(list[i].first.data(), &candidates[i].tiling, sizeof(Tiling));
-    list[i].second = candidates[i].microseconds;
+nb::list list_candidates(const ProblemShape& shape, const Device& device) {
+  nb::list list;
+  for (const auto& [tiling, microseconds] : candidates<Tiling>(shape, device)) {
+    list.append(nb::make_tuple(fields_of(tiling), microseconds));
   }
   return list;
 }
 
-const Binding kBinding([](nanobind::module_& module) {
-  module.def("mma_obstacle", [](WorkloadFields w) { return mma_obstacle(workload(w)); });
-  module.def("wgmma_obstacle", [](WorkloadFields w) { return wgmma_obstacle(workload(w)); });
-  module.def("mma_candidates",
-             [](WorkloadFields w, TargetFields t) { return listed(mma_candidates(workload(w), target(t))); });
-  module.def("wgmma_candidates", [](WorkloadFields w, TargetFields t) {
-    return listed(wgmma_candidates(workload(w), target(t)));
+const Binding kBinding([](nb::module_& module) {
+  nb::class_<ProblemShape>(module, "ProblemShape")
+      .def(
+          "__init__",
+          [](ProblemShape* shape, int64_t m, int64_t n, int64_t k, int64_t groups, bool ragged,
+             bool float32) {
+            new (shape) ProblemShape{m, n, k, groups, ragged, float32 ? DType::kF32 : DType::kBF16};
+          },
+          "m"_a, "n"_a, "k"_a, "groups"_a, "ragged"_a, "float32"_a);
+  nb::class_<Device>(module, "Device")
+      .def(
+          "__init__",
+          [](Device* device, int capability, int sm_count, int shared_memory) {
+            if (sm_count < 1) throw nb::value_error("a GPU has at least one SM");
+            new (device) Device{capability, sm_count, shared_memory};
+          },
+          "capability"_a, "sm_count"_a, "shared_memory"_a);
+
+  module.def("mma_obstacle", shape_obstacle<MmaTiling>);
+  module.def("mma_candidates", list_candidates<MmaTiling>);
+  module.def("wgmma_obstacle", shape_obstacle<WgmmaTiling>);
+  module.def("wgmma_candidates", list_candidates<WgmmaTiling>);
+  module.def("gemv_tiling", [](int64_t group_m) { return fields_of(gemv_tiling(group_m)); });
+  module.def("sm120_tiling", [](int64_t m, int64_t n, int result_bytes, int sm_count) {
+    if (m < 1 || n < 1 || sm_count < 1) throw nb::value_error("sizes must be positive");
+    return fields_of(sm120_tiling(m, n, result_bytes, sm_count));
   });
-  module.def("dequantize_microseconds", [](WorkloadFields w, TargetFields t) {
-    return dequantize_microseconds(workload(w), target(t));
-  });
-  module.def("mma_shared_bytes", [](WorkloadFields w, Fields<MmaTiling> f) {
-    return MmaTiling{f[0], f[1], f[2], f[3], f[4], f[5]}.shared_bytes(workload(w).x_type, w[3]);
-  });
-  module.def("wgmma_shared_bytes", [](WorkloadFields w, Fields<WgmmaTiling> f) {
-    const WgmmaTiling tiling = {f[0], f[1], f[2], f[3]};
-    return tiling.shared_bytes(tiling.stages(w[3]), w[3]);
-  });
+  module.def("dequantize_microseconds", dequantize_microseconds);
 });
 
 }  // namespace

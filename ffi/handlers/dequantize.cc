@@ -1,6 +1,6 @@
-#include "kernels/dequantize.h"
+#include "kernels/codec/dequantize.h"
 
-#include "handlers/common.h"
+#include "handlers/buffers.h"
 
 namespace nvfp4 {
 namespace {
@@ -16,15 +16,16 @@ ffi::Error run(cudaStream_t stream, Buffer codes, Buffer block_scales, Buffer sc
   NVFP4_RETURN_IF_ERROR(check_weight(codes, block_scales, scale_bits, {p.batch, p.n}, p.k));
   const int64_t height = transposed ? p.k : p.n, width = transposed ? p.n : p.k;
   NVFP4_RETURN_IF_ERROR(check_float_buffer("the result", *a, {p.batch, height, width}, &p.a_type));
-  p.codes = static_cast<const uint8_t*>(codes.untyped_data());
-  p.block_scales = static_cast<const uint8_t*>(block_scales.untyped_data());
-  p.row_scales = static_cast<const float*>(scale_bits.untyped_data());
+  p.codes = data<uint8_t>(codes);
+  p.block_scales = data<uint8_t>(block_scales);
+  p.row_scales = data<float>(scale_bits);
   p.a = a->untyped_data();
   return cuda_status("dequantize", launch_dequantize(p, stream));
 }
 
 NVFP4_HANDLER(dequantize, run,
-              bind_stream().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Attr<bool>("transposed"));
+              bind_stream().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Attr<bool>("transposed"),
+              load_dequantize);
 
 }  // namespace
 }  // namespace nvfp4

@@ -1,30 +1,19 @@
-#include "kernels/gemv.h"
+#include "kernels/gemv_sm75/gemv.h"
 
-#include "handlers/common.h"
+#include "handlers/matmul.h"
 
 namespace nvfp4 {
 namespace {
 
-ffi::Error run(cudaStream_t stream, Buffer x, Buffer codes, Buffer block_scales, Buffer scale_bits,
-               ffi::RemainingArgs bias, Result y, int32_t row_tile) {
-  MatmulProblem problem;
-  NVFP4_RETURN_IF_ERROR(parse_matmul(x, codes, block_scales, scale_bits, bias, *y, &problem));
-  if (!is_gemv_row_tile(row_tile)) {
-    return ffi::Error::InvalidArgument("jax_nvfp4: row_tile is " + std::to_string(row_tile) +
-                                       " but must be 1, 2, 4 or 8");
-  }
-  return cuda_status("gemv", launch_gemv(problem, row_tile, stream));
+ffi::Error run(const MatmulProblem& problem, const ffi::Dictionary& attributes, const Device& device,
+               cudaStream_t stream) {
+  if (problem.x_is_split) return cannot_run("gemv", "it takes float32 x whole");
+  GemvTiling tiling;
+  NVFP4_RETURN_IF_ERROR(parse_tiling_for("gemv", problem, attributes, device, &tiling));
+  return cuda_status("gemv", launch_gemv(problem, tiling, stream));
 }
 
-NVFP4_HANDLER(gemv, run,
-              bind_stream()
-                  .Arg<Buffer>()
-                  .Arg<Buffer>()
-                  .Arg<Buffer>()
-                  .Arg<Buffer>()
-                  .RemainingArgs()
-                  .Ret<Buffer>()
-                  .Attr<int32_t>("row_tile"));
+NVFP4_MATMUL_HANDLER(gemv, run, load_gemv);
 
 }  // namespace
 }  // namespace nvfp4

@@ -1,7 +1,7 @@
-#include "kernels/quantize.h"
+#include "kernels/codec/quantize.h"
 
-#include "handlers/common.h"
-#include "kernels/codec.h"
+#include "handlers/buffers.h"
+#include "kernels/codec/block.h"
 
 namespace nvfp4 {
 namespace {
@@ -24,10 +24,10 @@ ffi::Error run(cudaStream_t stream, Buffer a, Buffer scale, Result codes, Result
   p.a = a.untyped_data();
   p.transposed = transposed;
   p.mse = mse;
-  p.given_scales = static_cast<const float*>(scale.untyped_data());
-  p.codes = static_cast<uint8_t*>(codes->untyped_data());
-  p.block_scales = static_cast<uint8_t*>(block_scales->untyped_data());
-  p.row_scales = static_cast<float*>(row_scales->untyped_data());
+  p.given_scales = data<float>(scale);
+  p.codes = data<uint8_t>(*codes);
+  p.block_scales = data<uint8_t>(*block_scales);
+  p.row_scales = data<float>(*row_scales);
   return cuda_status("quantize", launch_quantize(p, stream));
 }
 
@@ -39,7 +39,8 @@ NVFP4_HANDLER(quantize, run,
                   .Ret<Buffer>()
                   .Ret<Buffer>()
                   .Attr<bool>("transposed")
-                  .Attr<bool>("mse"));
+                  .Attr<bool>("mse"),
+              load_quantize);
 
 }  // namespace
 }  // namespace nvfp4

@@ -1,4 +1,4 @@
-// What the planners of both kernels share.
+// What the planners of both tensor-core kernels share.
 #pragma once
 
 #include <algorithm>
@@ -12,13 +12,13 @@
 namespace nvfp4 {
 
 // Why a kernel that steps through K by `step_k` cannot take these shapes, or "".
-std::string shape_obstacle(const Workload& work, int step_k);
+std::string tensor_core_obstacle(const ProblemShape& shape, int step_k);
 
-// How many tiles of `tokens` rows x has. Group sizes are unknown here, and taken to be uniformly random.
-double token_tiles(const Workload& work, int tokens);
+// How many tiles M has. Ragged group sizes are unknown here, and taken to be uniformly random.
+double m_tiles(const ProblemShape& shape, int tile_m);
 
 // The time to read the weights, at this many bytes a microsecond for each SM. Empty groups are not read.
-double read_microseconds(const Workload& work, const Target& target, double rate);
+double read_microseconds(const ProblemShape& shape, const Device& device, double rate);
 
 // The time for things that overlap, but not perfectly: the less so, the lower the `power`.
 inline double overlapped(double power, std::initializer_list<double> times) {

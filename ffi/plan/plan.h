@@ -1,7 +1,8 @@
-// Which tilings of the tensor-core kernels can run a problem on a GPU, and how long each should take.
+// The one place where tiles are chosen: which tilings of a kernel can run a problem on a GPU, and how long
+// each should take.
 //
-// Pure functions of shapes, with no CUDA: Python ranks the tilings while it lowers a call, handlers check the
-// one they are given, and tests do both without a GPU.
+// These are pure functions of shapes, and need no GPU. Python ranks the tilings while it lowers a call, and
+// handlers check the one that they are given.
 //
 // The estimates are in microseconds on an H200, whose measurements their constants were fitted to. Another
 // GPU counts as an H200 with its number of SMs and bandwidth to match. That ranks tilings, and predicts no
@@ -12,18 +13,21 @@
 #include <string>
 #include <vector>
 
-#include "kernels/problem.h"
-#include "kernels/tiling.h"
+#include "kernels/gemm_sm120/gemm.h"
+#include "kernels/gemv_sm75/gemv.h"
+#include "kernels/mma_sm80/mma.h"
+#include "kernels/wgmma_sm90/wgmma.h"
 
 namespace nvfp4 {
 
-struct Workload {
+struct ProblemShape {
   int64_t m, n, k;
   int64_t groups;  // 0 for a dense product.
+  bool ragged;     // Otherwise the groups are equal.
   DType x_type;
 };
 
-struct Target {
+struct Device {
   int capability;  // 90 for SM90.
   int sm_count;
   int shared_memory;  // The most that one block can opt in to, in bytes.
@@ -35,19 +39,25 @@ struct Candidate {
   double microseconds;
 };
 
-// Why a kernel cannot take these shapes on any GPU, or "".
-std::string mma_obstacle(const Workload& work);
-std::string wgmma_obstacle(const Workload& work);
+// Why a tensor-core kernel cannot take this shape on any GPU, or "".
+template <class Tiling>
+std::string shape_obstacle(const ProblemShape& shape);
+
+// Its tilings that are worth running, fastest first. There is at least one where it has no obstacle.
+template <class Tiling>
+std::vector<Candidate<Tiling>> candidates(const ProblemShape& shape, const Device& device);
 
 // Why this tiling cannot run, or "".
-std::string obstacle(const Workload& work, const MmaTiling& tiling, const Target& target);
-std::string obstacle(const Workload& work, const WgmmaTiling& tiling, const Target& target);
+std::string obstacle(const ProblemShape& shape, const GemvTiling& tiling, const Device& device);
+std::string obstacle(const ProblemShape& shape, const MmaTiling& tiling, const Device& device);
+std::string obstacle(const ProblemShape& shape, const WgmmaTiling& tiling, const Device& device);
 
-// The tilings worth running, fastest first. There is at least one where the kernel has no obstacle.
-std::vector<Candidate<MmaTiling>> mma_candidates(const Workload& work, const Target& target);
-std::vector<Candidate<WgmmaTiling>> wgmma_candidates(const Workload& work, const Target& target);
+// The tiling that reads the weight the fewest times, for this many rows of x in a group.
+GemvTiling gemv_tiling(int64_t group_m);
 
-// The dequantizer followed by cuBLAS, for a dense product.
-double dequantize_microseconds(const Workload& work, const Target& target);
+sm120::GemmTiling sm120_tiling(int64_t m, int64_t n, int result_bytes, int sm_count);
+
+// The dequantizer followed by cuBLAS, for one matrix.
+double dequantize_microseconds(const ProblemShape& shape, const Device& device);
 
 }  // namespace nvfp4

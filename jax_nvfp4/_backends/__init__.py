@@ -1,1 +1,1 @@
-"""The implementations."""
+"""The implementations: one file for each `implementation=`, behind the table in `table.py`."""

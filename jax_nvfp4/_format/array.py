@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_nvfp4._format.validation import as_array, float_dtype, holds
+from jax_nvfp4._format.validation import as_array, float_dtype, holds, on_device
 
 BLOCK_SIZE = 16
 LARGEST_SCALE_BYTE = 0x7E  # 448 in E4M3. 0x7F is NaN, and the bytes above it are negative.
@@ -92,7 +92,7 @@ class NVFP4Array:
         if block_scales.dtype != np.uint8:
             with jax.ensure_compile_time_eval():
                 block_scales = block_scales.view(np.uint8)
-        if not holds(lambda s: s <= LARGEST_SCALE_BYTE, block_scales):
+        if not holds(_is_scale_byte, block_scales):
             raise ValueError("block_scales holds a NaN or negative E4M3 value (a byte above 0x7E).")
 
         scale = as_array("scale", scale)
@@ -101,13 +101,13 @@ class NVFP4Array:
         traced = isinstance(block_scales, jax.core.Tracer) or isinstance(scale, jax.core.Tracer)
         scale = scale_per_row(scale, codes.shape[:-1])
         if traced:
-            valid = _is_multiplier(scale) & (block_scales <= LARGEST_SCALE_BYTE).all(-1)
+            valid = _is_multiplier(scale) & _is_scale_byte(block_scales).all(-1)
             scale = jnp.where(valid, scale, jnp.nan)
 
         if block_size != BLOCK_SIZE:
             block_scales = block_scales.repeat(block_size // BLOCK_SIZE, axis=-1)
             block_scales = block_scales[..., : block_count(2 * codes.shape[-1])]
-        leaves = jnp.asarray(codes), jnp.asarray(block_scales), jnp.asarray(scale.view(np.uint32))
+        leaves = map(on_device, (codes, block_scales, scale.view(np.uint32)))
         return cls(*leaves, dtype=float_dtype("dtype", dtype))
 
     def to_packed(self) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -172,7 +172,7 @@ class NVFP4Array:
         prepacked = "" if self.swizzled_scales is None else ", prepacked"
         return f"NVFP4Array(shape={self.shape}, dtype={self.dtype}, axis={self.axis}{prepacked})"
 
-    if TYPE_CHECKING:  # `_matmul` supplies these, so that this module imports no operation.
+    if TYPE_CHECKING:  # `_ops.matmul` supplies these, so that this module imports no operation.
 
         def __matmul__(self, other: ArrayLike | NVFP4Array) -> jax.Array: ...
         def __rmatmul__(self, other: ArrayLike) -> jax.Array: ...
@@ -245,6 +245,10 @@ def scale_per_row(scale: Any, rows: tuple[int, ...]) -> Any:
     if isinstance(scale, np.ndarray):
         return np.broadcast_to(scale, rows).astype(np.float32, order="C")
     return jnp.broadcast_to(scale, rows).astype(jnp.float32)
+
+
+def _is_scale_byte(byte: Any) -> Any:
+    return byte <= LARGEST_SCALE_BYTE
 
 
 def _is_multiplier(scale: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_nvfp4._format.array import BLOCK_SIZE, NVFP4Array
+from jax_nvfp4._format.swizzle import TILE_ROWS
 
 
 def mesh_axes(entry: Any) -> tuple[Any, ...]:
@@ -64,4 +65,4 @@ def partition_spec(w: NVFP4Array, spec: PartitionSpec | NamedSharding) -> Any:
 def swizzled_spec(rows: int, entries: Sequence[Any], mesh: Any) -> PartitionSpec:
     """That of prepacked scales, given the entries for `[..., N]`. They split only into whole tiles."""
     parts = math.prod(mesh.shape[axis] for axis in mesh_axes(entries[-1])) if mesh else 1
-    return PartitionSpec(*entries[:-1], None if rows % (128 * parts) else entries[-1], None)
+    return PartitionSpec(*entries[:-1], None if rows % (TILE_ROWS * parts) else entries[-1], None)

@@ -74,6 +74,13 @@ def usable_scale(scale: jax.Array) -> jax.Array:
     return jnp.where((scale >= _FLOAT32.tiny) & (scale <= _FLOAT32.max), scale, jnp.nan)
 
 
+def activation_scales(x: jax.Array, given: jax.Array | None) -> jax.Array:
+    """The scales `[M]` that `quantize_x` uses for `x` `[M, K]`: the given one, or else each row's own."""
+    if given is None:
+        return second_level_scale(largest_magnitude(x, -1), "absmax")
+    return jnp.broadcast_to(usable_scale(given), x.shape[:1])
+
+
 def encode_scales(t: jax.Array) -> jax.Array:
     """Float32 to E4M3 bytes: clamped to [2^-9, 448], then to nearest even."""
     t = jnp.clip(jnp.where(jnp.isnan(t), 1, t), 2.0**-9, 448)

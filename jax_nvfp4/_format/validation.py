@@ -56,16 +56,35 @@ def check_dimensions(**dimensions: Any) -> None:
 
 
 def holds(predicate: Callable[[Any], Any], array: Any) -> bool:
-    """Whether `predicate` is true of every element. A traced array has no values yet, and passes."""
+    """Whether `predicate` is true of every element. A traced array has no values yet, and passes.
+
+    The predicate is compiled for an array on a device, so pass the same function each time.
+    """
     if isinstance(array, jax.core.Tracer):
         return True
-    with jax.ensure_compile_time_eval():
+    if not isinstance(array, jax.Array):
         return bool(predicate(array).all())
+    with jax.ensure_compile_time_eval():
+        return bool(jax.device_get(_all(predicate, array)))
+
+
+@jax.jit(static_argnums=0)
+def _all(predicate: Callable[[Any], Any], array: jax.Array) -> jax.Array:
+    return predicate(array).all()
+
+
+def _is_normal(scale: Any) -> Any:
+    limits, scale = np.finfo(np.float32), scale if scale.dtype == np.float64 else scale.astype(np.float32)
+    return (scale >= float(limits.tiny)) & (scale <= float(limits.max))
+
+
+def on_device(array: Any) -> jax.Array:
+    """Moves a NumPy array to a device explicitly, as `jax.transfer_guard` asks."""
+    return array if isinstance(array, jax.Array) else jax.device_put(array)
 
 
 def check_given_scale(name: str, scale: Any) -> None:
     """Raises if a scale to quantize under is known, and is not a positive, normal float32."""
-    limits = np.finfo(np.float32)
-    if not holds(lambda s: (s >= limits.tiny) & (s <= limits.max), scale):
+    if not holds(_is_normal, scale):
         given = f"{scale.reshape(())}" if scale.size == 1 else "other values"
         raise ValueError(f"{name} must be positive and finite, got {given}.")

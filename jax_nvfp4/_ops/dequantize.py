@@ -9,58 +9,48 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_nvfp4 import _dispatch, _kernels, _primitives, _sharding
-from jax_nvfp4._backends.extension import Gpu
-from jax_nvfp4._format import specification, validation
-from jax_nvfp4._format.array import NVFP4Array, check_array
-from jax_nvfp4._linear import block_pieces, leaves
-from jax_nvfp4._operation import Call, Operands, Operation, Results, Shape
+from jax_nvfp4._backends import table
+from jax_nvfp4._backends.common.interface import Gpu
+from jax_nvfp4._format import validation
+from jax_nvfp4._format.array import NVFP4Array, check_array, without_swizzle
+from jax_nvfp4._primitive import sharding
+from jax_nvfp4._primitive.define import define
+from jax_nvfp4._primitive.operation import Operands, Operation, Results, Shape, max_k_shards
 
 
-def _matrix(axis: int) -> str:
-    return "nk" if axis == -1 else "kn"
-
-
-def _on_kernels(gpu: Gpu | None, implementation: str | None, array: jax.Array) -> bool:
-    return _dispatch.uses_codec_kernels(gpu, implementation) and 0 not in array.shape
-
-
-@_primitives.define("nvfp4_dequantize")
+@define("nvfp4_dequantize")
 @dataclasses.dataclass(frozen=True)
 class Dequantize(Operation):
-    axis: int
+    axis: int  # That of the operand `w`.
     dtype: np.dtype
 
-    rows = ("codes", "block_scales", "scale_bits")
+    rows = ("w",)
 
     def axes(self) -> tuple[Mapping[str, str], tuple[str, ...]]:
-        return {"codes": "nk", "block_scales": "nk", "scale_bits": "n"}, (_matrix(self.axis),)
+        return {"w": "nk"}, ("nk" if self.axis == -1 else "kn",)
 
-    def result_types(self, shapes: Mapping[str, Shape]) -> Sequence[tuple[Shape, Any]]:
-        n, half_k = shapes["codes"]
-        return [((n, 2 * half_k) if self.axis == -1 else (2 * half_k, n), self.dtype)]
+    def result_types(self, operands: Operands) -> Sequence[tuple[Shape, Any]]:
+        return [(operands["w"].shape, self.dtype)]
 
-    def pieces(self, shapes: Mapping[str, Shape]) -> Mapping[str, int]:
-        return {"n": shapes["codes"][0], "k": block_pieces(2 * shapes["codes"][1])}
+    def max_shards(self, operands: Operands) -> Mapping[str, int]:
+        shape = operands["w"].shape
+        return {"n": shape[-3 - self.axis], "k": max_k_shards(shape[self.axis])}
 
     def compute(self, gpu: Gpu | None, operands: Operands) -> Results:
-        w = _kernels.Weight(*(operands[name] for name in self.rows))
-        if _on_kernels(gpu, None, w.codes):
-            return [_kernels.dequantize(w, self.dtype, axis=self.axis)]
-        return [specification.dequantize(*w, self.dtype).swapaxes(self.axis, -1)]
+        w = operands["w"]
+        return [table.codec_for(gpu, None, empty=0 in w.shape).dequantize(w, self.dtype)]
 
 
 def dequantize(w: NVFP4Array, dtype: DTypeLike | None = None) -> jax.Array:
     """The dense array of `w.shape`, in `dtype` or else `w.dtype`."""
     check_array("w", w)
-    operation = Dequantize(w.axis, validation.float_dtype("dtype", w.dtype if dtype is None else dtype))
+    return _dequantize(
+        without_swizzle(w), validation.float_dtype("dtype", w.dtype if dtype is None else dtype)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _dequantize(w: NVFP4Array, dtype: np.dtype) -> jax.Array:
     if w.ndim == 1:  # One row of a matrix.
-        return _dequantize(
-            dataclasses.replace(operation, axis=-1), jax.tree.map(lambda leaf: leaf[None], leaves(w))
-        )[0]
-    return _dequantize(operation, leaves(w))
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _dequantize(operation: Dequantize, operands: Operands) -> jax.Array:
-    return _sharding.apply(Call.of(operation, operands), operands)[0]
+        return _dequantize(jax.tree.map(lambda leaf: leaf[None], dataclasses.replace(w, axis=-1)), dtype)[0]
+    return sharding.apply(Dequantize(w.axis, dtype), {"w": w})[0]

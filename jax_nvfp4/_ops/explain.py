@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jax_nvfp4 import _dispatch
-from jax_nvfp4._backends import extension
+from jax_nvfp4._backends import table
+from jax_nvfp4._backends.common.interface import Gpu, Plan
 from jax_nvfp4._format.array import NVFP4Array, block_count
 from jax_nvfp4._ops import matmul, ragged_dot
+from jax_nvfp4._primitive import devices
 
 
 def explain(
@@ -22,7 +23,7 @@ def explain(
     input_scale: Any = None,
     preferred_element_type: DTypeLike | None = None,
     implementation: str | None = None,
-) -> _dispatch.Plan:
+) -> Plan:
     """The `implementation` that `matmul` would use on this device and the `reason`, or the call's error.
 
     `x` and `w` may be arrays, abstract arrays or shapes. A shape stands for bfloat16. If `w` is
@@ -31,25 +32,27 @@ def explain(
     gpu = _gpu_of(x, w)
     x = jax.ShapeDtypeStruct(x, jnp.bfloat16) if isinstance(x, tuple | list) else x
     w = w if isinstance(w, NVFP4Array) else _abstract_weight(tuple(getattr(w, "shape", w)))
-    products = []
+    problems = []
 
     def describe(x: Any, w: NVFP4Array, bias: Any) -> None:
-        if w.ndim == 3 and not quantize_x:
-            products.append(ragged_dot.prepare(x, w, preferred_element_type, implementation)[2])
+        operation: ragged_dot.RaggedDot | matmul.Matmul
+        if w.ndim == 3 and not quantize_x and bias is None and input_scale is None:
+            operation, operands = ragged_dot.prepare(x, w, preferred_element_type, implementation)
         else:
             options = quantize_x, input_scale, preferred_element_type, implementation
-            products.append(matmul.prepare(x, w, bias, *options)[2])
+            operation, operands = matmul.prepare(x, w, {"bias": bias}, *options)
+        problems.append(operation.problem(operands["x"], w))
 
     jax.eval_shape(describe, x, w, bias)
-    return _dispatch.plan_product(products[0], gpu, implementation)
+    return table.plan(problems[0], gpu, implementation)
 
 
-def _gpu_of(*arguments: Any) -> Any:
+def _gpu_of(*arguments: Any) -> Gpu | None:
     """That of the first argument that is committed to a device, or else the default one."""
     for leaf in jax.tree.leaves(arguments):
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
-            return extension.describe(next(iter(leaf.devices())))
-    return _dispatch.default_gpu()
+            return devices.describe(next(iter(leaf.devices())))
+    return devices.default_gpu()
 
 
 def _abstract_weight(shape: tuple[int, ...]) -> NVFP4Array:

@@ -4,9 +4,9 @@ import dataclasses
 
 import jax
 
-from jax_nvfp4 import _sm120
 from jax_nvfp4._format.array import NVFP4Array, check_array
 from jax_nvfp4._format.partition_spec import swizzled_spec
+from jax_nvfp4._format.swizzle import swizzle_scales
 
 
 def prepack(w: NVFP4Array) -> NVFP4Array:
@@ -25,9 +25,9 @@ def prepack(w: NVFP4Array) -> NVFP4Array:
 def _swizzle(block_scales: jax.Array) -> jax.Array:
     sharding = jax.typeof(block_scales).sharding
     if not sharding.mesh.explicit_axes:
-        return _sm120.swizzle_scales(block_scales)
+        return swizzle_scales(block_scales)
     result = sharding.update(spec=swizzled_spec(block_scales.shape[-2], sharding.spec[:-1], sharding.mesh))
     with jax.sharding.use_abstract_mesh(sharding.mesh):
-        return jax.sharding.auto_axes(
-            _sm120.swizzle_scales, axes=sharding.mesh.explicit_axes, out_sharding=result
-        )(block_scales)
+        return jax.sharding.auto_axes(swizzle_scales, axes=sharding.mesh.explicit_axes, out_sharding=result)(
+            block_scales
+        )

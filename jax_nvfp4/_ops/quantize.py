@@ -11,23 +11,16 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_nvfp4 import _dispatch, _kernels, _primitives, _sharding
-from jax_nvfp4._backends.extension import Gpu
+from jax_nvfp4._backends import table
+from jax_nvfp4._backends.common.interface import Gpu
 from jax_nvfp4._format import specification, validation
 from jax_nvfp4._format.array import NVFP4Array, block_count, scale_per_row
-from jax_nvfp4._linear import block_pieces
-from jax_nvfp4._operation import Call, Operands, Operation, Results, Shape
+from jax_nvfp4._primitive import sharding
+from jax_nvfp4._primitive.define import define
+from jax_nvfp4._primitive.operation import Operands, Operation, Results, Shape, Signature, max_k_shards
 
 
-def _matrix(axis: int) -> str:
-    return "nk" if axis == -1 else "kn"
-
-
-def _on_kernels(gpu: Gpu | None, implementation: str | None, array: jax.Array) -> bool:
-    return _dispatch.uses_codec_kernels(gpu, implementation) and 0 not in array.shape
-
-
-@_primitives.define("nvfp4_quantize")
+@define("nvfp4_quantize")
 @dataclasses.dataclass(frozen=True)
 class Quantize(Operation):
     """Codes and block scales of `a` under `scale`. `flags_rows` adds `scale`, NaN in non-finite rows."""
@@ -40,27 +33,24 @@ class Quantize(Operation):
     rows = ("a", "scale")
 
     def axes(self) -> tuple[Mapping[str, str], tuple[str, ...]]:
-        return {"a": _matrix(self.axis), "scale": "n"}, ("nk", "nk", "n")[: 2 + self.flags_rows]
-
-    def result_types(self, shapes: Mapping[str, Shape]) -> Sequence[tuple[Shape, Any]]:
-        (n,), k = shapes["scale"], shapes["a"][self.axis]
-        return [((n, k // 2), np.uint8), ((n, block_count(k)), np.uint8), ((n,), np.float32)][
+        return {"a": "nk" if self.axis == -1 else "kn", "scale": "n"}, ("nk", "nk", "n")[
             : 2 + self.flags_rows
         ]
 
-    def pieces(self, shapes: Mapping[str, Shape]) -> Mapping[str, int]:
-        return {"n": shapes["scale"][0], "k": block_pieces(shapes["a"][self.axis])}
+    def result_types(self, operands: Operands) -> Sequence[tuple[Shape, Any]]:
+        (n,), k = operands["scale"].shape, operands["a"].shape[self.axis]
+        types = [((n, k // 2), np.uint8), ((n, block_count(k)), np.uint8), ((n,), np.float32)]
+        return types[: 2 + self.flags_rows]
+
+    def max_shards(self, operands: Operands) -> Mapping[str, int]:
+        return {"n": operands["scale"].shape[0], "k": max_k_shards(operands["a"].shape[self.axis])}
 
     def compute(self, gpu: Gpu | None, operands: Operands) -> Results:
-        a, scale = operands["a"], operands["scale"]
-        if _on_kernels(gpu, self.implementation, a):
-            results = _kernels.quantize(a, scale, axis=self.axis, method=self.method)
-        else:
-            results = specification.quantize(a.swapaxes(self.axis, -1), scale, self.method)
-        return results[: 2 + self.flags_rows]
+        codec = table.codec_for(gpu, self.implementation, empty=0 in operands["a"].shape)
+        return codec.quantize(operands["a"], operands["scale"], self.axis, self.method)[: 2 + self.flags_rows]
 
-    def reduce(self, call: Call, operands: Operands, mesh_axes: tuple[Any, ...]) -> Results:
-        codes, block_scales, scale = call.bind(operands)
+    def reduce(self, signature: Signature, operands: Operands, mesh_axes: tuple[Any, ...]) -> Results:
+        codes, block_scales, scale = signature.bind(jax.tree.leaves(operands))
         return codes, block_scales, specification.largest_magnitude(scale, (), mesh_axes)
 
 
@@ -85,7 +75,8 @@ def quantize(
         implementation: "xla" or "cuda", to force one. Both give the same bytes.
     """
     validation.check_option("method", method, specification.METHODS)
-    validation.check_option("implementation", implementation, (None, *_dispatch.CODECS))
+    validation.check_option("implementation", implementation, (None, *reversed(table.CODECS)))
+    validation.check_option("per_row", per_row, (False, True))
     a = validation.float_array("a", a)
     if a.ndim < 2:
         raise ValueError(f"a must be a matrix or a stack of matrices, got shape {a.shape}.")
@@ -102,6 +93,7 @@ def quantize(
             raise ValueError("Pass scale or per_row, not both: per_row derives the scales.")
         scale = validation.as_array("scale", scale)
         validation.check_given_scale("scale", scale)
+        scale = validation.on_device(scale)
     return _quantize(Quantize(axis, method, implementation, scale is not None), bool(per_row), a, scale)
 
 
@@ -117,7 +109,6 @@ def _quantize(operation: Quantize, per_row: bool, a: jax.Array, scale: Any) -> N
     # Under a mesh, this puts the scales where the rows are. Its values are never computed.
     scale = jnp.where(jnp.ones_like(largest, bool), scale, jnp.zeros_like(largest))
 
-    operands = {"a": a, "scale": scale}
-    codes, block_scales, *flagged = _sharding.apply(Call.of(operation, operands), operands)
+    codes, block_scales, *flagged = sharding.apply(operation, {"a": a, "scale": scale})
     bits = lax.bitcast_convert_type(flagged[0] if flagged else scale, jnp.uint32)
     return NVFP4Array(codes, block_scales, bits, axis=operation.axis, dtype=a.dtype)

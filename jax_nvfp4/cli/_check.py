@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_nvfp4 import _dispatch
+from jax_nvfp4._backends import cuda, table
+from jax_nvfp4._backends.common.interface import Gpu, Problem
 from jax_nvfp4._format.specification import METHODS
 from jax_nvfp4._ops.dequantize import dequantize
-from jax_nvfp4._ops.explain import explain
 from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._ops.quantize import quantize
 from jax_nvfp4._ops.ragged_dot import ragged_dot
+from jax_nvfp4._primitive import devices
 
 # Neither is a whole number of any kernel's tiles.
 _K, _N = 1088, 328
@@ -33,10 +34,10 @@ class Check:
 
 def check_kernels() -> Iterator[Check]:
     """One outcome for each kernel, as it finishes. A kernel that raises has failed."""
-    gpu = _dispatch.default_gpu()
-    if gpu is None or not gpu.kernels:
+    gpu = devices.default_gpu()
+    if gpu is None or not gpu.implementations:
         return
-    for name, measure, tolerance in _comparisons():
+    for name, measure, tolerance in _comparisons(gpu):
         try:
             error = measure()
         except (jax.errors.JaxRuntimeError, ValueError) as failure:
@@ -45,7 +46,7 @@ def check_kernels() -> Iterator[Check]:
             yield Check(name, error <= tolerance, f"relative error {error:.1e}, allowed {tolerance:g}")
 
 
-def _comparisons() -> Iterator[tuple[str, Callable[[], float], float]]:
+def _comparisons(gpu: Gpu) -> Iterator[tuple[str, Callable[[], float], float]]:
     random = np.random.default_rng(0)
     dense = random.standard_normal((len(_GROUP_SIZES), _K, _N)).astype(jnp.bfloat16)
     x = random.standard_normal((max(_ROWS), _K)).astype(jnp.bfloat16)
@@ -63,27 +64,20 @@ def _comparisons() -> Iterator[tuple[str, Callable[[], float], float]]:
     def products(x: Any, w: Any, bias: Any, **options: Any) -> jax.Array:
         return jnp.concatenate([matmul(x[:rows], w, bias, **options) for rows in _ROWS])
 
-    for name in _dispatch.MATMULS[1:]:
-        quantize_x = name == "sm120"
-        if _can_run(x, w, quantize_x=quantize_x, implementation=name):
-            product = functools.partial(products, quantize_x=quantize_x)
-            yield (
-                f"matmul ({name})",
-                functools.partial(_product_error, product, name, x, w, bias),
-                _BF16_TOLERANCE,
-            )
-    for name in _dispatch.RAGGED_DOTS[1:]:
-        if _can_run(x, experts, implementation=name):
+    for name, backend in table.BACKENDS.items():
+        if name not in gpu.implementations:
+            continue
+        # These shapes suit every kernel, so only a 16-bit x can be an obstacle.
+        quantize_x = bool(backend.shape_obstacle(Problem(len(x), _N, _K, x.dtype, x.dtype)))
+        product = functools.partial(products, quantize_x=quantize_x)
+        yield (
+            f"matmul ({name})",
+            functools.partial(_product_error, product, name, x, w, bias),
+            _BF16_TOLERANCE,
+        )
+        if "ragged" in backend.kinds:
             measure = functools.partial(_product_error, ragged_dot, name, x, experts, sizes)
             yield f"ragged_dot ({name})", measure, _BF16_TOLERANCE
-
-
-def _can_run(x: Any, w: Any, **options: Any) -> bool:
-    try:
-        explain(x, w, **options)
-    except ValueError:
-        return False
-    return True
 
 
 def _on_cpu(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -93,7 +87,7 @@ def _on_cpu(function: Callable[..., Any], *arguments: Any, **options: Any) -> An
 
 
 def _round_trip_error(dense: np.ndarray, method: str) -> float:
-    ours = jax.device_get(quantize(dense, method=method, implementation="cuda"))
+    ours = jax.device_get(quantize(dense, method=method, implementation=cuda.CODEC.name))
     return _error(_on_cpu(dequantize, ours), _on_cpu(dequantize, _on_cpu(quantize, dense, method=method)))
 
 

@@ -7,7 +7,8 @@ import platform
 import jax
 
 from jax_nvfp4 import explain
-from jax_nvfp4._backends import extension
+from jax_nvfp4._backends.common import extension
+from jax_nvfp4._primitive import devices
 
 _PACKAGES = ("jax-nvfp4", "jax", "jaxlib", "flax")
 _EXAMPLE_SIZE = 4096
@@ -23,11 +24,11 @@ def run(options: argparse.Namespace) -> int:
         print(f"CUDA kernels: failed to load: {extension.load_error}")
 
     for device in jax.local_devices():
-        gpu = extension.describe(device)
+        gpu = devices.describe(device)
         details = f", SM{gpu.capability}, {gpu.sm_count} multiprocessors" if gpu else ""
         print(f"Device {device.id}: {device.device_kind}{details}")
-        if gpu and gpu.problem:
-            print(f"  {gpu.problem}")
+        if gpu and gpu.trouble:
+            print(f"  {gpu.trouble}")
 
     print(f"A bfloat16 matmul with a {_EXAMPLE_SIZE} x {_EXAMPLE_SIZE} weight:")
     for rows in (1, 16, 256, 4096):

@@ -1,6 +1,7 @@
 """The programs that XLA's GPU compiler makes of our operations. No GPU is needed."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,11 @@ import pytest
 from described_gpus import compile_for_gpu, kernels_in, needs_compiler
 from flax import linen as nn
 from flax import nnx
+from offsets import SLICES_IN_PLACE
 
 import jax_nvfp4 as nvfp4
-from jax_nvfp4 import _sm120
 from jax_nvfp4 import linen as linen4
-from jax_nvfp4._backends import extension
+from jax_nvfp4._backends.common import extension
 from jax_nvfp4.nnx import quantize_model
 
 pytestmark = needs_compiler
@@ -58,7 +59,7 @@ def test_other_gpus_get_kernels_that_they_have(capability, m, kernel):
     ]
 
 
-@pytest.mark.skipif(not _sm120.runs_on(120), reason="the module was not built for SM120")
+@pytest.mark.skipif(120 not in extension.architectures(), reason="the module was not built for SM120")
 @pytest.mark.parametrize("prepacked", [False, True])
 def test_sm120_swizzles_only_a_weight_that_was_not_prepacked(prepacked):
     w = jax.eval_shape(nvfp4.prepack, weight(D, D)) if prepacked else weight(D, D)
@@ -70,6 +71,28 @@ def test_sm120_swizzles_only_a_weight_that_was_not_prepacked(prepacked):
         "sm120_quantize",
         *["sm120_swizzle"] * (not prepacked),
     ]
+
+
+@pytest.mark.skipif(not SLICES_IN_PLACE, reason="this XLA copies a slice for a custom call")
+def test_scan_over_stacked_weights_copies_none():
+    program = compile_for_gpu(
+        lambda x, stack: jax.lax.scan(lambda x, w: (x @ w, None), x, stack)[0],
+        rows(1, D),
+        weight(DEPTH, D, D),
+    )
+    assert scratch(program) < weight(D, D).block_scales.size
+
+
+@pytest.mark.parametrize(
+    ("count", "m", "k", "kernel"),
+    [(32, 1, 512, "mma"), (8, 300, 512, "wgmma"), (32, 1, 48, "gemv"), (2000, 1, 64, "gemv")],
+)
+def test_a_stack_of_weights_is_one_launch(count, m, k, kernel):
+    program = compile_for_gpu(
+        jax.vmap(nvfp4.matmul), rows(count, m, k), weight(count, k, 128), rows(count, 128)
+    )
+    assert kernels_in(program) == [kernel]
+    assert not re.search(r" (while|fusion|copy)\(", program.as_text())
 
 
 def test_one_layer_is_dense_at_a_time_forward_and_backward():

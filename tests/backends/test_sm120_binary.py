@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from jax_nvfp4 import _sm120
-from jax_nvfp4._backends import extension
+from jax_nvfp4._backends import sm120
+from jax_nvfp4._backends.common import extension
 
 pytestmark = pytest.mark.skipif(
-    _sm120.is_emulated() or not any(arch // 10 == 12 for arch in extension.architectures()),
+    sm120.is_emulated() or not any(arch // 10 == 12 for arch in extension.architectures()),
     reason="the module was not built for SM120",
 )
 

@@ -9,15 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from sm120_support import ONE, Matrix, gemm_runs_here, random_matrix, swizzled
+from forcing import must_run_here
+from sm120_support import ONE, Matrix, random_matrix, swizzled
 
-from jax_nvfp4 import _sm120
+from jax_nvfp4._backends import sm120
+from jax_nvfp4._backends.common import extension
 from jax_nvfp4._format import specification
-from jax_nvfp4._kernels import Weight
 
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.skipif(not gemm_runs_here(), reason="needs an SM120 card, or SM90 and the emulated build"),
+    pytest.mark.skipif(
+        not must_run_here("sm120"), reason="needs an SM120 card, or SM90 and the emulated build"
+    ),
 ]
 
 DTYPES = ["bfloat16", "float16", "float32"]
@@ -26,9 +29,17 @@ KERNELS = [*itertools.product(DTYPES[:2], (128, 256)), ("float32", 128)]
 TOLERANCE = {"bfloat16": 3e-3, "float16": 4e-4, "float32": 2e-5}
 
 every_kernel = pytest.mark.parametrize(("dtype", "tile_m"), KERNELS)
-gemm = jax.jit(_sm120.gemm, static_argnums=(3, 4))
-quantize_rows = jax.jit(_sm120.quantize_rows)
-swizzle = jax.jit(_sm120.swizzle)
+quantize_rows = jax.jit(sm120.quantize_rows)
+swizzle = jax.jit(sm120.swizzle)
+
+
+@jax.jit(static_argnums=(3, 4))
+def gemm(x, w, bias, dtype, tile_m):
+    """With the planner's tiling, but for a `tile_m` that is not 0."""
+    dtype = jnp.dtype(dtype)
+    tiling = extension.native.sm120_tiling(len(x[0]), len(w[0]), dtype.itemsize, jax.devices()[0].core_count)
+    epilogue = {} if bias is None else {"bias": bias}
+    return sm120.gemm(x, w, epilogue, dtype, tiling | {"tile_m": tile_m or tiling["tile_m"]})
 
 
 @pytest.fixture
@@ -140,11 +151,7 @@ def test_swizzle_kernel(rng, shape):
 
 @jax.jit
 def reference_rows(x, given):
-    if given is None:
-        scale = specification.second_level_scale(specification.largest_magnitude(x, -1), "absmax")
-    else:
-        scale = jnp.broadcast_to(specification.usable_scale(given), len(x))
-    return specification.quantize(x, scale, "absmax")
+    return specification.quantize(x, specification.activation_scales(x, given), "absmax")
 
 
 def assert_quantizes_as_specified(x, given):
@@ -189,8 +196,8 @@ def test_quantizer_at_the_edges(rng):
 
 
 def linear(x, w):
-    weight = _sm120.operand(Weight(w.codes, w.block_scales, w.row_scales.view(np.uint32)))
-    return _sm120.gemm(_sm120.quantize_rows(x, None), weight, None, x.dtype)
+    weight = w.codes, sm120.swizzle(w.block_scales), w.row_scales.view(np.uint32)
+    return gemm(sm120.quantize_rows(x, None), weight, None, x.dtype, 0)
 
 
 def test_a_non_finite_row_spoils_itself_alone(rng):

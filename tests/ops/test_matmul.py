@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from forcing import MATMULS, Forced, each_dtype, each_matmul
+from forcing import MATMULS, Forced, each_dtype, each_matmul, must_run_here
 from oracle import BF16, F16, F32, TOLERANCE, dense, error, f64, normal, random_weight, same_bits, weight
 
 import jax_nvfp4 as nvfp4
@@ -32,7 +32,7 @@ def check_shapes(matmul, shapes, dtype, bias_dtype):
 @each_matmul
 @each_dtype
 def test_tails(matmul, dtype):
-    check_shapes(matmul, matmul.runnable(TAILS, dtype), dtype, dtype)
+    check_shapes(matmul, matmul.must_take(TAILS), dtype, dtype)
 
 
 @pytest.mark.gpu
@@ -53,7 +53,6 @@ def test_both_sides_of_each_dispatch_threshold(dtype, quantize_x):
     ("dtype", "bias_dtype", "result"), [(BF16, F32, F32), (F16, BF16, F32), (F32, F16, BF16)]
 )
 def test_mixed_dtypes(matmul, dtype, bias_dtype, result):
-    matmul.runnable([(6, 256, 40)], dtype)
     x, w, bias = normal(2, 3, 256, dtype=dtype), random_weight(256, 40), normal(40, dtype=bias_dtype)
     y = matmul(x, w, bias, preferred_element_type=result)
     assert y.dtype == result
@@ -62,11 +61,9 @@ def test_mixed_dtypes(matmul, dtype, bias_dtype, result):
 
 
 def columns_by_one_hot(matmul, w, dtype):
-    """Multiplies by the identity, in as few calls as the implementation takes, and compares bit for bit."""
-    k, n = w.shape
-    m = matmul.runnable([(k, k, n), (64, k, n), (8, k, n)], dtype)[0][0]
-    identity = np.eye(k, dtype=dtype)
-    y = np.concatenate([matmul(identity[i : i + m], w, input_scale=1.0) for i in range(0, k, m)])
+    """Multiplies by the identity, and compares bit for bit."""
+    identity = np.eye(w.shape[0], dtype=dtype)
+    y = matmul(identity, w, input_scale=1.0)
     np.testing.assert_array_equal(f64(y), f64(matmul.expected(identity, w, input_scale=1.0).astype(dtype)))
 
 
@@ -88,7 +85,6 @@ def test_one_hot_rows_pick_their_columns(matmul, dtype):
 
 @each_matmul
 def test_the_low_nibble_comes_first(matmul):
-    matmul.runnable([(2, 64, 8)], BF16)
     w = weight(np.full((8, 32), 0x21), np.full((8, 4), 0x38), 1)
     y = matmul(6 * np.eye(2, 64, dtype=BF16), w, input_scale=1.0)
     np.testing.assert_array_equal(f64(y) / 6, [[0.5] * 8, [1.0] * 8])
@@ -97,7 +93,6 @@ def test_the_low_nibble_comes_first(matmul):
 @each_matmul
 @pytest.mark.parametrize(("k", "bias"), [(64, None), (64, 3), (8192, 8)], ids=["plain", "bias", "split-k"])
 def test_float16_is_scaled_before_it_is_narrowed(matmul, k, bias):
-    matmul.runnable([(2, k, 8)], F16)
     w = weight(np.full((8, k // 2), 0x77), np.full((8, k // 16), 0x7E), 1 / 2688)
     y = matmul(np.ones((2, k), F16), w, bias and np.full(8, bias, F16))
     np.testing.assert_array_equal(y, np.full((2, 8), k + (bias or 0), F16))
@@ -106,7 +101,6 @@ def test_float16_is_scaled_before_it_is_narrowed(matmul, k, bias):
 @each_matmul
 @pytest.mark.parametrize(("x_size", "scale"), [(1e3, 1e-11), (1e-3, 1e2)], ids=["small", "large"])
 def test_float16_takes_weights_outside_its_range(matmul, x_size, scale):
-    matmul.runnable([(8, 128, 40)], F16)
     x, w = (x_size * normal(8, 128)).astype(F16), random_weight(128, 40)
     w = weight(w.codes, w.block_scales, scale * (30 if scale < 1 else 1))
     assert error(matmul(x, w), matmul.expected(x, w)) <= TOLERANCE[F16]
@@ -115,7 +109,7 @@ def test_float16_takes_weights_outside_its_range(matmul, x_size, scale):
 @each_matmul
 @each_dtype
 def test_rows_do_not_leak(matmul, dtype):
-    for m, k, n in matmul.runnable([(5, 576, 40), (70, 576, 40)], dtype):
+    for m, k, n in matmul.must_take([(5, 576, 40), (70, 576, 40)]):
         x, w = normal(m, k, dtype=dtype), random_weight(k, n)
         clean = np.asarray(matmul(x, w))
         x = x.copy()
@@ -127,7 +121,6 @@ def test_rows_do_not_leak(matmul, dtype):
 
 @each_matmul
 def test_zeros_give_zeros_and_a_weight_that_was_not_finite_gives_nan(matmul):
-    matmul.runnable([(3, 64, 8)], BF16)
     x, kernel = normal(3, 64, dtype=BF16), normal(64, 8)
     assert not f64(matmul(np.zeros_like(x), nvfp4.quantize(kernel, per_row=True))).any()
     kernel[:, 0], kernel[5, 1], kernel[6, 2] = 0, np.nan, np.inf
@@ -140,7 +133,6 @@ def test_zeros_give_zeros_and_a_weight_that_was_not_finite_gives_nan(matmul):
 @each_matmul
 @pytest.mark.parametrize(("m", "k", "n"), [(0, 64, 8), (3, 64, 0), (3, 0, 8)])
 def test_empty_shapes(matmul, m, k, n):
-    matmul.runnable([(3, 64, 8)], BF16)
     bias = normal(n, dtype=BF16)
     y = matmul(normal(m, k, dtype=BF16), random_weight(k, n), bias)
     assert same_bits(y, np.broadcast_to(bias + BF16.type(0), (m, n)))
@@ -148,7 +140,6 @@ def test_empty_shapes(matmul, m, k, n):
 
 @each_matmul
 def test_weights_keep_their_scales_when_joined(matmul):
-    matmul.runnable([(4, 64, 16)], BF16)
     x = normal(4, 64, dtype=BF16)
     parts = [nvfp4.quantize(size * normal(64, 16, seed=size)) for size in (1, 10)]
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *parts)
@@ -160,8 +151,24 @@ def test_weights_keep_their_scales_when_joined(matmul):
 
 
 @each_matmul
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+def test_a_stack_of_weights(matmul, dtype):
+    shapes = [(32, 1, 128, 40), (3, 5, 576, 136), (2, 70, 192, 8), (1100, 1, 64, 8), (3, 3, 22, 7)]
+    for count, m, k, n in (shape for shape in shapes if matmul.must_take([shape[1:]])):
+        if count > 1024 and matmul.implementation not in ("gemv", "mma"):
+            continue
+        x, w, bias = (
+            normal(count, m, k, dtype=dtype),
+            random_weight(count, k, n),
+            normal(count, n, dtype=dtype),
+        )
+        y = jax.jit(jax.vmap(matmul))(x, w, bias)
+        assert error(y, matmul.expected(x, w, bias[:, None])) <= TOLERANCE[dtype], (count, m, k, n)
+
+
+@each_matmul
 def test_stale_memory_changes_nothing(matmul):
-    for m, k, n in matmul.runnable([(1, 2112, 40), (33, 2112, 40), (129, 2112, 40), (33, 96, 40)], BF16):
+    for m, k, n in matmul.must_take([(1, 2112, 40), (33, 2112, 40), (129, 2112, 40), (33, 96, 40)]):
         x, w = normal(m, k, dtype=BF16), random_weight(k, n)
         first = np.asarray(matmul(x, w))
         for byte in 0x7F, 0xFF:
@@ -175,7 +182,6 @@ def test_stale_memory_changes_nothing(matmul):
 
 @each_matmul
 def test_a_chain_of_kernels_repeats_bit_for_bit(matmul):
-    matmul.runnable([(8, 128, 128)], BF16)
     on_gpu = jax.default_backend() == "gpu"
 
     def step(state, _):
@@ -212,7 +218,7 @@ def test_sizes_past_the_limits_of_grids_and_32_bit_indices():
         x_end, w_end = normal(min(m, 9), k, dtype=BF16), random_weight(k, 8)
         x, w = ending_with(x_end, m), ending_with(w_end, n)
         for matmul in MATMULS[1:]:
-            if not matmul.obstacle(m, k, n, BF16):
+            if must_run_here(matmul.implementation):
                 corner = matmul(x, w)[-len(x_end) :, -8:]
                 assert error(corner, matmul.expected(x_end, w_end)) <= TOLERANCE[BF16], (matmul, m, k, n)
 

@@ -20,7 +20,7 @@ def uneven_rows(m, dtype):
 @each_4_bit_matmul
 @each_dtype
 def test_each_row_gets_its_own_scale(matmul, dtype):
-    for m, _, _ in matmul.runnable([(5, K, N), (130, K, N)], dtype):
+    for m, _, _ in matmul.must_take([(5, K, N), (130, K, N)]):
         x, w = uneven_rows(m, dtype), random_weight(K, N)
         y, expected = matmul(x, w, preferred_element_type=F32), matmul.expected(x, w)
         assert max(map(error, np.asarray(y), expected)) < 1e-5
@@ -29,7 +29,6 @@ def test_each_row_gets_its_own_scale(matmul, dtype):
 
 @each_4_bit_matmul
 def test_a_given_scale_and_a_bias(matmul):
-    matmul.runnable([(6, K, N)], BF16)
     x, w, bias = normal(2, 3, K, dtype=BF16), random_weight(K, N), normal(N, dtype=BF16)
     run = jax.jit(matmul)
     for scale in 1e-3, 3e-4, 0.05:  # The second saturates.
@@ -41,7 +40,6 @@ def test_a_given_scale_and_a_bias(matmul):
 @each_4_bit_matmul
 @pytest.mark.parametrize("input_scale", [None, 2e-3])
 def test_zero_and_non_finite_rows_stay_to_themselves(matmul, input_scale):
-    matmul.runnable([(6, K, N)], BF16)
     x, w = normal(6, K, dtype=BF16), random_weight(K, N)
     clean = np.asarray(matmul(x, w, input_scale=input_scale))
     x = x.copy()
@@ -54,7 +52,6 @@ def test_zero_and_non_finite_rows_stay_to_themselves(matmul, input_scale):
 
 @each_4_bit_matmul
 def test_two_packed_arrays(matmul):
-    matmul.runnable([(6, K, N)], BF16)
     x, w, bias = random_weight(2, K, 3, seed=3).T, random_weight(K, N), normal(N)
     y = nvfp4.matmul(x, w, bias, implementation=matmul.implementation)
     assert y.dtype == x.dtype
@@ -63,7 +60,6 @@ def test_two_packed_arrays(matmul):
 
 @each_4_bit_matmul
 def test_prepacking_changes_no_bit_under_stacking_scan_and_joining(matmul):
-    matmul.runnable([(40, K, N)], BF16)
     x, layers = normal(40, K, dtype=BF16), [random_weight(K, N, seed=seed) for seed in range(2)]
 
     @jax.jit

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import oracle
 import pytest
-from forcing import each_dtype, each_ragged_dot
+from forcing import each_dtype, each_ragged_dot, require
 from oracle import BF16, F32, TOLERANCE, dense, error, f64, normal, random_weight, same_bits
 
 import jax_nvfp4 as nvfp4
@@ -14,12 +14,8 @@ import jax_nvfp4 as nvfp4
 LARGEST = 2**31 - 1
 
 
-def forced(implementation, x, w):
-    """`ragged_dot` on this implementation. Skips the test if that cannot take these arrays."""
-    try:
-        nvfp4.explain(x, w, implementation=implementation)
-    except ValueError as refusal:
-        pytest.skip(str(refusal))
+def forced(implementation):
+    require(implementation)
     return functools.partial(nvfp4.ragged_dot, implementation=implementation)
 
 
@@ -38,7 +34,7 @@ def group_sizes(m, groups):
 @pytest.mark.parametrize(("m", "groups", "k", "n"), [(8, 40, 192, 33), (300, 5, 576, 136)])
 def test_any_group_sizes(implementation, dtype, m, groups, k, n):
     x, w = normal(m, k, dtype=dtype), random_weight(groups, k, n)
-    ragged_dot, experts = forced(implementation, x, w), dense(w)
+    ragged_dot, experts = forced(implementation), dense(w)
     for sizes in group_sizes(m, groups):
         y, expected = ragged_dot(x, w, sizes.astype(np.int32)), oracle.ragged_dot(x, experts, sizes)
         assert y.dtype == dtype
@@ -54,7 +50,7 @@ def test_values_and_gradients_are_those_of_lax(implementation, dtype):
         random_weight(4, 128, 40),
         normal(50, 40, dtype=dtype, seed=2),
     )
-    ragged_dot = forced(implementation, x, w)
+    ragged_dot = forced(implementation)
 
     @jax.jit(static_argnums=0)
     def run(function, x, w, sizes, cotangent):
@@ -70,7 +66,7 @@ def test_values_and_gradients_are_those_of_lax(implementation, dtype):
 @each_ragged_dot
 def test_nothing_leaks_from_other_rows_or_from_idle_experts(implementation):
     x, w, sizes = normal(20, 128, dtype=BF16), random_weight(3, 128, 40), np.array([5, 0, 12], np.int32)
-    ragged_dot = forced(implementation, x, w)
+    ragged_dot = forced(implementation)
     clean = np.asarray(ragged_dot(x, w, sizes))
     x, w = x.copy(), jax.tree.map(np.copy, w)
     x[4, 0], x[18], w.scale_bits[1] = np.nan, np.nan, np.float32(np.nan).view(np.uint32)
@@ -82,7 +78,7 @@ def test_nothing_leaks_from_other_rows_or_from_idle_experts(implementation):
 @each_ragged_dot
 def test_mapping_and_a_wider_result(implementation):
     x, w, sizes = normal(2, 9, 64, dtype=BF16), random_weight(2, 3, 64, 8), np.array([[2, 3, 4], [8, 0, 0]])
-    ragged_dot = functools.partial(forced(implementation, x[0], w[0]), preferred_element_type=F32)
+    ragged_dot = functools.partial(forced(implementation), preferred_element_type=F32)
     for axes in (0, None, None), (0, 0, 0), (None, None, 0):
         arguments = [a if axis == 0 else a[0] for a, axis in zip((x, w, sizes), axes, strict=True)]
         y = jax.vmap(ragged_dot, axes)(*arguments)

@@ -81,6 +81,17 @@ def test_the_codec_moves_no_more_than_the_largest_magnitude(kind, spec):
 
 
 @each_kind
+def test_a_split_of_k_under_vmap_over_the_bias_or_the_weight(kind):
+    mesh, biases, stack = mesh_of(kind), normal(3, 512), random_weight(2, 256, 512)
+    x = place(X, mesh, None, "model")
+    _, y = compiled(mesh, jax.vmap(nvfp4.matmul, (None, None, 0)), x, place(W, mesh, "model"), biases)
+    assert error(y, X @ dense(W) + biases[:, None]) < 1e-6
+    program, y = compiled(mesh, jax.vmap(nvfp4.matmul, (None, 0)), x, place(stack, mesh, "data", "model"))
+    assert names_of(program) == ["all-reduce"]
+    assert error(y, X @ dense(stack)) < 1e-6
+
+
+@each_kind
 def test_a_4_bit_x_is_scaled_by_its_whole_row(kind):
     mesh = mesh_of(kind)
     x, w = place(X, mesh, "data", "model"), place(nvfp4.prepack(W), mesh, "model")
@@ -98,6 +109,24 @@ def test_experts_shard_like_dense_weights(kind, x_spec, w_spec, expected):
     program, y = compiled(mesh, nvfp4.ragged_dot, place(X, mesh, *x_spec), place(w, mesh, *w_spec), sizes)
     assert names_of(program) == expected
     assert error(y, oracle.ragged_dot(X, dense(w), sizes)) < 1e-6
+
+
+def test_a_reshape_that_leaves_an_axis_split_by_part_of_a_mesh_axis():
+    def gated(x, w, down):
+        y = (x @ w).reshape(8, 2, 256)
+        return (y[:, 0] * y[:, 1]) @ down
+
+    mesh, down = mesh_of("auto"), random_weight(256, 64)
+    y = jax.jit(gated)(X, place(W, mesh, None, "model"), place(down, mesh, None, "model"))
+    assert error(y, gated(X, dense(W), dense(down))) < 1e-6
+
+
+@pytest.mark.parametrize("axes", [("data", "model"), ("model", "data")])
+def test_an_axis_split_by_two_mesh_axes_stays_where_it_is(axes):
+    mesh = mesh_of("auto")
+    program, y = compiled(mesh, nvfp4.matmul, X, place(W, mesh, None, axes))
+    assert not collectives(program)
+    assert error(y, X @ dense(W)) < 1e-6
 
 
 def test_shard_map_with_gradients():

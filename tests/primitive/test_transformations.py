@@ -1,5 +1,7 @@
 """JAX's transformations of matmul, on every implementation, and `explain`."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +16,6 @@ K, N = 128, 40
 
 @each_matmul
 def test_any_rank_and_every_way_to_map(matmul):
-    matmul.runnable([(6, K, N)], BF16)
     x, stack, biases = normal(2, 3, K, dtype=BF16), random_weight(2, K, N), normal(2, N)
     w, bias = stack[0], biases[0]
 
@@ -43,9 +44,37 @@ def test_any_rank_and_every_way_to_map(matmul):
 
 
 @each_matmul
+def test_a_stack_with_shared_operands_and_on_two_axes(matmul):
+    x, stack, bias = normal(3, 2, 5, K, dtype=BF16), random_weight(2, 3, K, N), normal(N)
+    scales = np.float32([1e-3, 2e-3, 3e-3])
+
+    @jax.jit
+    def run(x, stack, bias, scales):
+        def with_scale(scale_bits):
+            return matmul(x[0, 0], dataclasses.replace(stack[0, 0], scale_bits=scale_bits))
+
+        return [
+            jax.vmap(lambda w: matmul(x[0, 0], w, bias, 2e-3))(stack[0]),
+            jax.vmap(lambda w, scale: matmul(x[0, 0], w, None, scale))(stack[0], scales),
+            jax.vmap(jax.vmap(matmul), (1, 0))(x, stack),
+            jax.vmap(with_scale)(stack.scale_bits[0]),
+        ]
+
+    expected = [
+        matmul.expected(x[0, 0], stack[0], bias, 2e-3),
+        [matmul.expected(x[0, 0], w, None, scale) for w, scale in zip(stack[0], scales, strict=True)],
+        matmul.expected(x.swapaxes(0, 1), stack),
+        [
+            matmul.expected(x[0, 0], dataclasses.replace(stack[0, 0], scale_bits=bits))
+            for bits in stack.scale_bits[0]
+        ],
+    ]
+    assert max(map(error, run(x, stack, bias, scales), expected)) <= TOLERANCE[BF16]
+
+
+@each_matmul
 @each_dtype
 def test_gradients_reach_x_and_bias(matmul, dtype):
-    matmul.runnable([(6, K, N)], dtype)
     x, w, bias = normal(2, 3, K, dtype=dtype), random_weight(K, N), normal(N)
     cotangent = normal(2, 3, N, dtype=dtype, seed=2)
     layer = jax.checkpoint(lambda x, bias: matmul(x, w, bias))
@@ -81,9 +110,12 @@ def test_only_packed_bytes_are_kept_for_the_backward_pass():
     assert sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(pullback)) == w.nbytes
 
 
-def test_mapping_over_x_makes_one_call_with_more_rows():
+@pytest.mark.parametrize("bias", [None, normal(2, 3, N)], ids=["no-bias", "mapped-bias"])
+def test_mapping_over_x_makes_one_call_with_more_rows(bias):
     w = random_weight(K, N)
-    program = jax.jit(jax.vmap(jax.vmap(lambda row: w.T @ row))).trace(normal(2, 3, K))
+    program = jax.jit(jax.vmap(jax.vmap(lambda row, bias: nvfp4.matmul(row, w, bias)))).trace(
+        normal(2, 3, K), bias
+    )
     text = program.lower(lowering_platforms=("cpu",)).as_text()
     assert f"tensor<6x{K}xf32>" in text
     assert "while" not in text
@@ -117,6 +149,23 @@ def test_global_settings_change_nothing(setting):
     with setting():
         results = run()
     assert all(map(same_bits, results, run()))
+
+
+def test_arrays_on_a_device_need_no_implicit_transfer():
+    x, kernel, bias, sizes, scale = jax.device_put(
+        (normal(3, 32), normal(32, 8), normal(8), np.int32([3]), F32.type(1))
+    )
+    experts = nvfp4.quantize(kernel[None])
+    with jax.transfer_guard("disallow"):
+        w = nvfp4.prepack(nvfp4.quantize(kernel, scale=scale))
+        again = nvfp4.NVFP4Array.from_packed(*w.to_packed()).T
+        results = [
+            nvfp4.matmul(x, nvfp4.concatenate([w]), bias, quantize_x=True, input_scale=scale),
+            nvfp4.matmul(x, again, quantize_x=True, input_scale=0.5),
+            nvfp4.ragged_dot(x, experts, sizes),
+            nvfp4.fake_quantize(kernel, scale=0.5),
+        ]
+    assert all(np.isfinite(result).all() for result in results)
 
 
 def test_explain_takes_arrays_or_shapes():

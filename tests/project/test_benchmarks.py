@@ -25,7 +25,7 @@ def test_a_peer_counts_in_its_faster_form():
 
 def test_cases_are_checked_and_recorded(tmp_path, monkeypatch):
     monkeypatch.setattr(timing, "COLD_BYTES", 1)
-    cases = peers.cases(peers.Product(2, 64, 128), ["nvfp4", "plain"])
+    cases = peers.cases(peers.Workload(2, 64, 128), ["nvfp4", "plain"])
     results.record(tmp_path / "results.json", "part", timing.measure(cases))
     rows = json.loads((tmp_path / "results.json").read_bytes())["part"]["rows"]
     assert [(row["peer"], row["error"] < 0.01) for row in rows] == [("nvfp4", True), ("plain", True)]
@@ -34,6 +34,6 @@ def test_cases_are_checked_and_recorded(tmp_path, monkeypatch):
 def test_the_sm120_cases_run_with_the_specification_in_the_kernels_place(monkeypatch):
     monkeypatch.setattr(timing, "COLD_BYTES", 1)
     cases = [sm120.native_case(128, peer, "xla") for peer in ("nvfp4", "nvfp4, x packed")]
-    rows = list(timing.measure([*cases, *peers.cases(peers.Product(128, 128, 128), ["bf16"])]))
+    rows = list(timing.measure([*cases, *peers.cases(peers.Workload(128, 128, 128), ["bf16"])]))
     assert all(0 < row["error"] < 0.01 for row in rows[:2])
     assert all(cell.strip() for cell in tables.sm120(rows).splitlines()[-1].strip("|").split("|"))

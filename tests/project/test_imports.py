@@ -13,8 +13,7 @@ PACKAGE = Path(jax_nvfp4.__file__).parent
 LEVELS = [
     "_progress _format",
     "_backends",
-    "_sm120 _dispatch _kernels _groups _products",
-    "_operation _primitives _sharding _linear _matmul_operation",
+    "_primitive",
     "_ops",
     "_swap",
     "nnx linen checkpoint",

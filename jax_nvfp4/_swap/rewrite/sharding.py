@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_nvfp4._format.array import BLOCK_SIZE
 from jax_nvfp4._format.partition_spec import mesh_axes
-from jax_nvfp4._operation import same_variance
+from jax_nvfp4._primitive.operation import same_variance
 from jax_nvfp4._swap.reshaping import explicit_part
 from jax_nvfp4._swap.rewrite.view import NeedsDenseError, View, size_of
 from jax_nvfp4._swap.walker import Equation
@@ -93,7 +93,7 @@ def all_gather(eqn: Equation, view: View) -> View:
         view = view.map_k(lambda leaf, _: gather(leaf, leaf.ndim - 1, True)).replace(k_shards=())
     else:
         leaves, structure = jax.tree.flatten(view.stored)
-        varying = same_variance({str(i): leaf for i, leaf in enumerate(leaves)}).values()
+        varying = same_variance(leaves)
         view = view.replace(
             stored=jax.tree.unflatten(structure, [gather(leaf, 0, False) for leaf in varying])
         )

@@ -1,0 +1,75 @@
+// Checks of the buffers and attributes that XLA passes to a handler. A buffer may start at any byte.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "handlers/handler.h"
+
+namespace nvfp4 {
+
+using Buffer = ffi::AnyBuffer;
+using Result = ffi::Result<ffi::AnyBuffer>;
+using Dimensions = std::vector<int64_t>;
+
+// The longest K. Kernels index within a row in 32 bits, and across rows in 64.
+constexpr int64_t kMaxK = int64_t{1} << 30;
+
+template <typename T>
+T* data(const Buffer& buffer) {
+  return static_cast<T*>(buffer.untyped_data());
+}
+
+// A buffer of this rank, with no empty dimension.
+ffi::Error check_rank(const char* name, const Buffer& buffer, size_t rank);
+
+// An even K up to kMaxK.
+ffi::Error check_k(int64_t k);
+
+// A buffer of exactly this type and shape.
+ffi::Error check_buffer(const char* name, const Buffer& buffer, ffi::DataType type, const Dimensions& shape);
+
+// The same for a buffer that may be bfloat16, float16 or float32, and says which.
+ffi::Error check_float_buffer(const char* name, const Buffer& buffer, const Dimensions& shape, DType* type);
+
+// The three leaves of packed matrices with K = `k`, whose row scales are `rows`: {n} or {groups, n}.
+ffi::Error check_weight(const Buffer& codes, const Buffer& block_scales, const Buffer& scale_bits,
+                        const Dimensions& rows, int64_t k);
+
+// A call's optional operands, which follow the required ones. For each, an int32 attribute of its name gives
+// its position among them.
+class OptionalOperands {
+ public:
+  OptionalOperands(ffi::RemainingArgs buffers, ffi::Dictionary attributes)
+      : buffers_(buffers), attributes_(attributes) {}
+
+  // The operand of this name, if the call has it.
+  std::optional<Buffer> take(const char* name);
+
+  // Fails if the call has an operand that was not taken, so that none is ever ignored.
+  ffi::Error check_all_taken() const;
+
+ private:
+  const ffi::RemainingArgs buffers_;
+  const ffi::Dictionary attributes_;
+  size_t taken_ = 0;
+};
+
+// Checks and describes the epilogue of a result [m, n]. `rows` is as for check_weight, and ends in n.
+ffi::Error parse_epilogue(const Buffer& scale_bits, OptionalOperands* optional, const Buffer& y, int64_t m,
+                          const Dimensions& rows, Epilogue* epilogue);
+
+// Reads each field of a tiling from the int32 attribute of its name.
+template <class Tiling>
+ffi::Error parse_tiling(const ffi::Dictionary& attributes, Tiling* tiling) {
+  const char* missing = nullptr;
+  tiling->for_each_field([&](const char* name, int& field) {
+    const auto value = attributes.get<int32_t>(name);
+    value.has_value() ? void(field = *value) : void(missing = name);
+  });
+  return missing ? invalid_argument(std::string("the tiling lacks ") + missing) : ffi::Error::Success();
+}
+
+}  // namespace nvfp4

@@ -1,0 +1,123 @@
+// The epilogue of every matmul kernel: y = round(accumulator * row_scale + bias), in float32.
+//
+// jax_nvfp4/_format/epilogue.py is its specification. The first half of this file also builds without CUDA.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/common/portable.h"
+
+namespace nvfp4 {
+
+struct OptionalOperand {
+  const void* data;  // Null where the call has none.
+  DType type;
+};
+
+struct Epilogue {
+  const float* row_scales;  // [groups, n]: the weight's second-level scales
+  OptionalOperand bias;     // [groups, n]
+  void* y;                  // [m, n]
+  DType y_type;
+
+  // Calls visit(name, operand) for each optional operand. Handlers find them in a call by these names.
+  template <class Self, class Visit>
+  static void for_each_optional(Self& self, Visit visit) {
+    visit("bias", self.bias);
+  }
+
+  bool has_aligned_elements() const {
+    bool aligned = is_aligned(row_scales, sizeof(float)) && is_aligned(y, size_of(y_type));
+    for_each_optional(*this, [&](const char*, const OptionalOperand& operand) {
+      aligned &= is_aligned(operand.data, size_of(operand.type));
+    });
+    return aligned;
+  }
+};
+
+// The epilogue's operands for one n, which all rows of y share.
+struct alignas(8) ColumnOperands {
+  float scale, bias;
+
+  NVFP4_INLINE float apply(float accumulator) const { return fmaf(accumulator, scale, bias); }
+};
+
+}  // namespace nvfp4
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "kernels/common/unaligned.cuh"
+
+namespace nvfp4 {
+
+// In all that follows, kAligned is Epilogue::has_aligned_elements, and `index` is group * n + the column.
+
+// Issues the loads of ColumnOperands. Nothing waits for them until `get`.
+template <bool kAligned>
+class ColumnLoad {
+ public:
+  // Loads nothing unless the column is `inside` the matrix.
+  __device__ ColumnLoad(const Epilogue& epilogue, int64_t index, bool inside) {
+    if (!inside) return;
+    scale_ = load_global<float, kAligned>(epilogue.row_scales + index);
+    const void* bias = epilogue.bias.data;
+    if (!bias) return;
+    if (epilogue.bias.type == DType::kF32) {
+      bias_ = load_global<uint32_t, kAligned>(static_cast<const uint32_t*>(bias) + index);
+    } else {
+      bias_ = load_global<uint16_t, kAligned>(static_cast<const uint16_t*>(bias) + index);
+    }
+  }
+
+  __device__ ColumnOperands get(const Epilogue& epilogue) const {
+    if (epilogue.bias.type == DType::kF16) return {scale_, __half2float(__ushort_as_half(bias_))};
+    return {scale_, __uint_as_float(epilogue.bias.type == DType::kBF16 ? bias_ << 16 : bias_)};
+  }
+
+ private:
+  float scale_ = 0;
+  uint32_t bias_ = 0;
+};
+
+// Brings what a ColumnLoad will read into L2, for a kernel that has no registers to hold it meanwhile.
+__device__ __forceinline__ void prefetch_column(const Epilogue& epilogue, int64_t index) {
+  auto prefetch = [](const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); };
+  prefetch(epilogue.row_scales + index);
+  if (epilogue.bias.data)
+    prefetch(static_cast<const char*>(epilogue.bias.data) + index * size_of(epilogue.bias.type));
+}
+
+// Rounds two values to a 16-bit type. The first is the low half.
+__device__ __forceinline__ uint32_t round_pair(DType type, float low, float high) {
+  if (type == DType::kBF16) return bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
+  return bit_cast<uint32_t>(__floats2half2_rn(low, high));
+}
+
+// Rounds two results, and stores the first `count` of them at y[offset] and y[offset + stride].
+template <bool kAligned>
+__device__ __forceinline__ void store_results(const Epilogue& epilogue, uint64_t offset, uint32_t stride,
+                                              int count, float first, float second) {
+  if (epilogue.y_type == DType::kF32) {
+    float* const y = static_cast<float*>(epilogue.y) + offset;
+    if (count > 0) store_global<kAligned>(y, first);
+    if (count > 1) store_global<kAligned>(y + stride, second);
+  } else {
+    uint16_t* const y = static_cast<uint16_t*>(epilogue.y) + offset;
+    const uint32_t pair = round_pair(epilogue.y_type, first, second);
+    if (count > 0) store_global<kAligned>(y, uint16_t(pair));
+    if (count > 1) store_global<kAligned>(y + stride, uint16_t(pair >> 16));
+  }
+}
+
+// Rounds two adjacent results to the 16-bit kType, and stores them as word `word` of a 4-byte aligned y.
+template <DType kType>
+__device__ __forceinline__ void store_result_word(const Epilogue& epilogue, uint64_t word, float first,
+                                                  float second) {
+  static_cast<uint32_t*>(epilogue.y)[word] = round_pair(kType, first, second);
+}
+
+}  // namespace nvfp4
+#endif

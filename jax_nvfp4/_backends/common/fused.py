@@ -1,0 +1,78 @@
+"""Backends whose kernel reads the packed weight itself, in one custom call."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+import jax
+
+from jax_nvfp4._backends import cuda
+from jax_nvfp4._backends.common import extension, planner
+from jax_nvfp4._backends.common.interface import Backend, Gpu, Plan, Problem
+from jax_nvfp4._format.array import NVFP4Array
+from jax_nvfp4._format.epilogue import Epilogue
+
+# XLA's precisions for float32 that two bfloat16 terms, with 16 significant bits, live up to.
+_FAST_PRECISIONS = (None, "default", "bfloat16", "high", "tensorfloat32")
+
+
+class FusedBackend(Backend):
+    """One with a handler of the kind that ffi/handlers/matmul.h describes."""
+
+    handler: ClassVar[str]
+    codec = cuda.CODEC
+
+    def x_operand(self, x: jax.Array) -> jax.Array:
+        """`x` as the kernel reads it."""
+        return x
+
+    def matmul(
+        self,
+        plan: Plan,
+        problem: Problem,
+        x: jax.Array,
+        w: NVFP4Array,
+        epilogue: Epilogue,
+        group_sizes: jax.Array | None = None,
+    ) -> jax.Array:
+        result = jax.ShapeDtypeStruct((problem.m, problem.n), problem.out_dtype)
+        operands = self.x_operand(x), w.codes, w.block_scales, w.scale_bits
+        return extension.custom_call(
+            self.handler, result, operands, {**epilogue, "group_sizes": group_sizes}, plan.tiling
+        )
+
+
+class TensorCoreBackend(FusedBackend):
+    """One that multiplies in 16 bits on tensor cores, and whose tilings the planner ranks."""
+
+    step_k: ClassVar[int]  # K must be a multiple of this.
+
+    def describe(self, tiling: Mapping[str, int]) -> str:
+        """A tiling, in words."""
+        raise NotImplementedError
+
+    def candidates(self, problem: Problem, gpu: Gpu) -> list[tuple[dict[str, int], float]]:
+        """Its tilings and their estimated times, fastest first."""
+        rank = getattr(extension.native, f"{self.handler}_candidates")
+        return rank(planner.shape_of(problem), planner.device_of(gpu))
+
+    def shape_obstacle(self, problem: Problem) -> str | None:
+        if problem.is_symbolic:
+            return "its shapes are symbolic"
+        if problem.k % self.step_k:
+            return f"K = {problem.k} is not a multiple of {self.step_k}"
+        if extension.native is None or problem.is_empty:
+            return None
+        return getattr(extension.native, f"{self.handler}_obstacle")(planner.shape_of(problem)) or None
+
+    def drawback(self, problem: Problem) -> str | None:
+        return (
+            None
+            if problem.precision in _FAST_PRECISIONS
+            else f"the matmul precision is {problem.precision!r}"
+        )
+
+    def plan(self, problem: Problem, gpu: Gpu | None) -> Plan:
+        assert gpu is not None
+        tiling, microseconds = self.candidates(problem, gpu)[0]
+        reason = f"should be the fastest at M = {problem.m}, with {self.describe(tiling)}"
+        return Plan(self.name, reason, tiling, microseconds)

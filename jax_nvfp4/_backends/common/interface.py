@@ -1,0 +1,176 @@
+"""What the table asks of an implementation, and the plain data that they exchange."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_nvfp4._backends.common import extension
+from jax_nvfp4._format import specification
+from jax_nvfp4._format.array import NVFP4Array
+from jax_nvfp4._format.epilogue import Epilogue, apply_epilogue
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    """A CUDA device, and what this installation can run on it."""
+
+    name: str
+    capability: int  # 90 for SM90
+    sm_count: int
+    shared_memory: int  # The most that one block can opt in to, in bytes.
+    architecture: int  # Of the code that it runs, or 0 if there is none.
+    implementations: frozenset[str]  # Those with kernels for it.
+    trouble: str | None = None  # The cause and the cure, when kernels that would suit it are missing.
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A product on one device. A size may be symbolic, in an exported program."""
+
+    m: Any  # Over all groups.
+    n: Any
+    k: Any
+    x_dtype: np.dtype
+    out_dtype: np.dtype
+    # "stacked" is a stack of weights that each meet equally many rows, and "ragged" one with group sizes.
+    kind: Literal["dense", "stacked", "ragged"] = "dense"
+    groups: Any = 1
+    quantized_x: bool = False
+    precision: str | None = None  # XLA's, for float32 x.
+
+    @property
+    def sizes(self) -> tuple[Any, ...]:
+        return self.m, self.n, self.k, self.groups
+
+    @property
+    def is_symbolic(self) -> bool:
+        return not all(isinstance(size, int) for size in self.sizes)
+
+    @property
+    def is_empty(self) -> bool:
+        return any(isinstance(size, int) and size == 0 for size in self.sizes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Which implementation a call gets, and why."""
+
+    implementation: str
+    reason: str
+    tiling: Mapping[str, int] = dataclasses.field(default_factory=dict, repr=False, hash=False)
+    microseconds: float | None = dataclasses.field(default=None, repr=False)  # Where a cost model knows.
+
+    def __str__(self) -> str:
+        return f"{self.implementation}: {self.reason}"
+
+
+class Implementation:
+    """One value of `implementation=`. By default it is a CUDA kernel for SM75 and later."""
+
+    name: ClassVar[str]
+    priority: ClassVar[int]  # The table asks the lowest first.
+    handler: ClassVar[str | None]  # One that it calls, or None if it runs on any device.
+    needed_gpu: ClassVar[str] = "SM75 or later"
+
+    def suits(self, capability: int) -> bool:
+        """Whether GPUs of this compute capability have the instructions that it needs."""
+        return capability >= 75
+
+    def is_built_for(self, architecture: int) -> bool:
+        """Whether the module has its kernels, given the architecture of the code that a GPU runs."""
+        return self.handler is not None and extension.has_handler(self.handler) and self.suits(architecture)
+
+    def device_obstacle(self, gpu: Gpu | None) -> str | None:
+        """Why it cannot run on this device. `None` is any device that is not CUDA."""
+        if self.handler is None:
+            return None
+        if gpu is None:
+            return "the device is no CUDA GPU"
+        if self.name in gpu.implementations:
+            return None
+        return gpu.trouble or f"it needs a GPU and a build for {self.needed_gpu}, and this is {gpu.name}"
+
+
+class Codec(Implementation):
+    """An implementation of `quantize` and `dequantize`. Lowering a primitive traces its methods."""
+
+    def quantize(
+        self, a: jax.Array, scale: jax.Array, axis: int, method: str
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Codes, block scales and row scales of `a`: `[B, N, K]` for `axis=-1`, or `[B, K, N]` for -2.
+
+        The row scales are float32 `scale` `[B, N]`, but NaN where a row holds a value that is not finite.
+        """
+        raise NotImplementedError
+
+    def dequantize(self, w: NVFP4Array, dtype: np.dtype, *, scaled: bool = True) -> jax.Array:
+        """The dense array. Unless `scaled`, it lacks the row scales, and is then exact in every dtype."""
+        raise NotImplementedError
+
+
+class Backend(Implementation):
+    """An implementation of `matmul` and `ragged_dot`. Lowering a primitive traces its products."""
+
+    codec: ClassVar[Codec]  # What quantizes x for it, and expands weights for its gradient.
+    kinds: ClassVar[tuple[str, ...]] = ("dense", "stacked", "ragged")  # Of `Problem`.
+
+    def shape_obstacle(self, problem: Problem) -> str | None:
+        """Why it cannot take this problem on any device."""
+        return None
+
+    def drawback(self, problem: Problem) -> str | None:
+        """Why it should take this problem only when forced."""
+        return None
+
+    def plan(self, problem: Problem, gpu: Gpu | None) -> Plan:
+        """Its best plan for a problem that it can take, and that is not empty."""
+        raise NotImplementedError
+
+    def matmul(
+        self,
+        plan: Plan,
+        problem: Problem,
+        x: jax.Array,
+        w: NVFP4Array,
+        epilogue: Epilogue,
+        group_sizes: jax.Array | None = None,
+    ) -> jax.Array:
+        """`epilogue(x @ w)` for `x` `[M, K]`. With groups, `w` and the epilogue's operands are stacks."""
+        raise NotImplementedError
+
+    def matmul_4_bit(
+        self,
+        plan: Plan,
+        problem: Problem,
+        x: jax.Array | NVFP4Array,
+        w: NVFP4Array,
+        epilogue: Epilogue,
+        input_scale: jax.Array | None,
+    ) -> jax.Array:
+        """The same for a 4-bit `x`. A dense one is quantized first, under `input_scale` or each row's own.
+
+        Code x block scale is exact in bfloat16, so a 16-bit product of those is the 4-bit product.
+        """
+        if not isinstance(x, NVFP4Array):
+            scale = specification.activation_scales(x, input_scale)
+            codes, block_scales, scale = (
+                a[0] for a in self.codec.quantize(x[None], scale[None], -1, "absmax")
+            )
+            x = NVFP4Array(codes, block_scales, scale.view(jnp.uint32))
+        exact = self.codec.dequantize(x, np.dtype(jnp.bfloat16), scaled=False)
+        accumulators = self.matmul(
+            plan, dataclasses.replace(problem, out_dtype=np.dtype(np.float32)), exact, w, {}
+        )
+        accumulators *= x.to_packed()[2][:, None]
+        if problem.kind == "dense":
+            return apply_epilogue(epilogue, accumulators, problem.out_dtype)
+        stacked = accumulators.reshape(problem.groups, problem.m // problem.groups, problem.n)
+        return jax.vmap(apply_epilogue, (0, 0, None))(epilogue, stacked, problem.out_dtype).reshape(
+            accumulators.shape
+        )

@@ -1,0 +1,28 @@
+"""Describes a problem and a GPU to the planner in ffi/plan, which chooses every kernel's tiles."""
+
+from typing import Any
+
+import numpy as np
+
+from jax_nvfp4._backends.common import extension
+from jax_nvfp4._backends.common.interface import Gpu, Problem
+
+
+def shape_of(problem: Problem) -> Any:
+    """The planner's `ProblemShape`. A quantized x reaches the 16-bit kernels as bfloat16."""
+    return extension.native.ProblemShape(
+        m=problem.m,
+        n=problem.n,
+        k=problem.k,
+        groups=0 if problem.kind == "dense" else problem.groups,
+        ragged=problem.kind == "ragged",
+        float32=problem.x_dtype == np.float32 and not problem.quantized_x,
+    )
+
+
+def device_of(gpu: Gpu) -> Any:
+    """The planner's `Device`. A GPU that runs code from before SM90 has none of SM90's features."""
+    capability = gpu.architecture if gpu.architecture < 90 else gpu.capability
+    return extension.native.Device(
+        capability=capability, sm_count=gpu.sm_count, shared_memory=gpu.shared_memory
+    )

@@ -1,0 +1,36 @@
+"""`implementation="dequantize"`: our dequantizer's kernel, then XLA's dot."""
+
+import jax.numpy as jnp
+
+from jax_nvfp4._backends import cuda
+from jax_nvfp4._backends.common import extension, planner
+from jax_nvfp4._backends.common.expanded import ExpandingBackend
+from jax_nvfp4._backends.common.interface import Gpu, Plan, Problem
+
+# From this many rows on, a float32 copy of the result is worth avoiding. Rounding the scaled weight to
+# bfloat16 instead adds as much error as rounding the result does.
+_ROUNDED_WEIGHT_ROWS = 256
+
+
+class DequantizeBackend(ExpandingBackend):
+    name = "dequantize"
+    priority = 40
+    handler = "dequantize"
+    codec = cuda.CODEC
+
+    def plan(self, problem: Problem, gpu: Gpu | None) -> Plan:
+        assert gpu is not None
+        # With groups it is a loop of launches, which the cost model does not cover.
+        if problem.kind != "dense" or problem.is_symbolic:
+            return Plan(self.name, "no fused kernel fits")
+        time = extension.native.dequantize_microseconds(planner.shape_of(problem), planner.device_of(gpu))
+        return Plan(
+            self.name, f"expanding the weight for cuBLAS should be the fastest at M = {problem.m}", {}, time
+        )
+
+    def rounds_scaled_weight(self, problem: Problem) -> bool:
+        many_rows = isinstance(problem.m, int) and problem.m >= _ROUNDED_WEIGHT_ROWS
+        return many_rows and problem.x_dtype == problem.out_dtype == jnp.bfloat16
+
+
+BACKEND = DequantizeBackend()

@@ -1,0 +1,22 @@
+"""`implementation="mma"`: tensor cores from SM80 on, for few rows."""
+
+from collections.abc import Mapping
+
+from jax_nvfp4._backends.common.fused import TensorCoreBackend
+
+
+class MmaBackend(TensorCoreBackend):
+    name = handler = "mma"
+    priority = 10
+    needed_gpu = "SM80 or later"
+    step_k = 32
+
+    def suits(self, capability: int) -> bool:
+        return capability >= 80
+
+    def describe(self, tiling: Mapping[str, int]) -> str:
+        k_warps = tiling["k_warps"] * tiling["split_k"]
+        return f"{tiling['tile_m']} rows of x at a time, K split over {k_warps} warps"
+
+
+BACKEND = MmaBackend()

@@ -1,0 +1,96 @@
+"""The table of implementations, and the choice among them for a problem and a device.
+
+Each other module of this folder is one implementation. It joins the table by defining `BACKEND`, for
+`matmul` and `ragged_dot`, or `CODEC`, for `quantize` and `dequantize`.
+"""
+
+import dataclasses
+import importlib
+import pkgutil
+from pathlib import Path
+from typing import Any
+
+from jax_nvfp4._backends import xla
+from jax_nvfp4._backends.common.interface import Backend, Codec, Gpu, Plan, Problem
+
+
+def _collect(attribute: str) -> dict[str, Any]:
+    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    modules = [importlib.import_module(f"{__package__}.{name}") for name in names]
+    found = [getattr(module, attribute) for module in modules if hasattr(module, attribute)]
+    return {one.name: one for one in sorted(found, key=lambda one: one.priority)}
+
+
+BACKENDS: dict[str, Backend] = _collect("BACKEND")
+CODECS: dict[str, Codec] = _collect("CODEC")
+
+
+def names_for(kind: str) -> list[str]:
+    """The backends that take this kind of `Problem`."""
+    return [name for name, backend in BACKENDS.items() if kind in backend.kinds]
+
+
+def check_shape(implementation: str | None, problem: Problem) -> None:
+    """Raises if a forced backend cannot take this problem on any device."""
+    if implementation is not None:
+        _refuse(implementation, BACKENDS[implementation].shape_obstacle(problem))
+
+
+def plan(problem: Problem, gpu: Gpu | None, implementation: str | None = None) -> Plan:
+    """Plans a product. Raises if a forced backend cannot run it."""
+    if implementation is not None:
+        _refuse(implementation, BACKENDS[implementation].device_obstacle(gpu))
+        check_shape(implementation, problem)
+    if problem.is_empty:
+        return Plan(xla.BACKEND.name, "the product is empty")
+    if implementation is not None:
+        return dataclasses.replace(BACKENDS[implementation].plan(problem, gpu), reason="forced")
+
+    # The first backend that fits is taken, unless it has an estimate and a later one's is lower.
+    plans: list[Plan] = []
+    passed_over: list[str] = []
+    for name in names_for(problem.kind):
+        backend = BACKENDS[name]
+        if backend.device_obstacle(gpu):
+            continue
+        if cause := backend.shape_obstacle(problem) or backend.drawback(problem):
+            passed_over += [] if plans else [f"not {name}: {cause}"]
+        else:
+            plans.append(backend.plan(problem, gpu))
+    best = plans[0]
+    if best.microseconds is not None:
+        best = min(
+            (one for one in plans if one.microseconds is not None), key=lambda one: one.microseconds or 0
+        )
+    return (
+        dataclasses.replace(best, reason=f"{best.reason} ({'; '.join(passed_over)})") if passed_over else best
+    )
+
+
+def fuses_stack(single: Problem, count: Any, gpu: Gpu | None, implementation: str | None) -> bool:
+    """Whether `count` such products, each with its own weight, should be one launch."""
+    stacked = dataclasses.replace(single, m=count * single.m, kind="stacked", groups=count)
+    if stacked.is_empty or "stacked" not in BACKENDS[plan(single, gpu, implementation).implementation].kinds:
+        return False
+    backends = [BACKENDS[name] for name in ([implementation] if implementation else names_for("stacked"))]
+    return any(
+        not (backend.device_obstacle(gpu) or backend.shape_obstacle(stacked))
+        and (implementation or not backend.drawback(stacked))
+        for backend in backends
+    )
+
+
+def codec_for(gpu: Gpu | None, implementation: str | None, *, empty: bool = False) -> Codec:
+    """The codec for this device, or for arrays that are `empty`. Raises if a forced one cannot run."""
+    if implementation is not None:
+        _refuse(implementation, CODECS[implementation].device_obstacle(gpu))
+    if empty:
+        return xla.CODEC
+    if implementation is not None:
+        return CODECS[implementation]
+    return next(codec for codec in CODECS.values() if not codec.device_obstacle(gpu))
+
+
+def _refuse(implementation: str, obstacle: str | None) -> None:
+    if obstacle:
+        raise ValueError(f"implementation={implementation!r} cannot run this call: {obstacle}")

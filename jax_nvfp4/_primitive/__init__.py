@@ -1,0 +1,1 @@
+"""How an operation becomes a JAX primitive: batching, sharding, lowering and the gradient."""

@@ -1,0 +1,52 @@
+"""Runs the fused kernels with tilings that the caller chooses."""
+
+import jax
+from forcing import require
+
+from jax_nvfp4._backends.common.interface import Plan, Problem
+from jax_nvfp4._backends.table import BACKENDS
+from jax_nvfp4._primitive.devices import default_gpu
+
+# (M, K, N) with tails in each, which between them get every tile and split of K. K = 2304 has nine chunks, so
+# every split is uneven. At 2112 and 6464, TMA cannot load the scales. The latter has chunks enough for every
+# split of the tiles whose warpgroups interleave.
+SHAPES = {
+    "mma": [(1, 8480, 1000), (2, 4128, 211), (3, 2304, 211), (7, 96, 4500), (13, 4128, 333), (50, 1056, 520)],
+    "wgmma": [(13, 2304, 200), (37, 6464, 72), (150, 2112, 333), (270, 2304, 136), (700, 64, 520)],
+}
+
+
+def problem_of(x, w, dtype, sizes=None):
+    *stack, k, n = w.shape
+    kind = "dense" if not stack else "stacked" if sizes is None else "ragged"
+    return Problem(len(x), n, k, x.dtype, dtype, kind, *stack)
+
+
+def planned(kernel, x, w, sizes=None):
+    """Every tiling that the planner would consider, fastest first."""
+    require(kernel)
+    return [
+        tiling for tiling, _ in BACKENDS[kernel].candidates(problem_of(x, w, x.dtype, sizes), default_gpu())
+    ]
+
+
+def with_few_clusters(kernel, tilings):
+    """Tilings that give each cluster many tiles, as large problems do: several passes, or a full pipeline."""
+    changed = [tiling | {"split_k": 1, "clusters": 2} for tiling in tilings]
+    if kernel == "mma":
+        changed = [tiling | {"pass_tiles": min(tiling["pass_tiles"], 3)} for tiling in changed]
+    else:
+        changed = [tiling for tiling in changed if tiling["tile_n"] > 64]
+    return list({tuple(tiling.values()): tiling for tiling in changed}.values())
+
+
+def run_all(kernel, tilings, x, w, dtype, bias=None, sizes=None):
+    """The product under each tiling."""
+    problem = problem_of(x, w, dtype, sizes)
+
+    @jax.jit
+    def run(x, w, epilogue, sizes):
+        plans = [Plan(kernel, "forced", tiling) for tiling in tilings]
+        return [BACKENDS[kernel].matmul(plan, problem, x, w, epilogue, sizes) for plan in plans]
+
+    return run(x, w, {} if bias is None else {"bias": bias}, sizes)
