@@ -30,7 +30,7 @@ def largest_magnitudes(path: str, kernel: Any, layout: Layout) -> np.ndarray | N
     if not is_concrete(kernel):
         return None
     with jax.ensure_compile_time_eval():
-        largest = np.asarray(_on_mesh_of(kernel, _largest, PartitionSpec())(kernel, layout=layout))
+        largest = np.asarray(on_mesh_of(kernel, _largest, PartitionSpec())(kernel, layout=layout))
     if not np.isfinite(largest).all():
         raise ValueError(f"The weights of {path or 'the layer'} hold NaN or infinity. Nothing was swapped.")
     return largest
@@ -52,7 +52,7 @@ def convert(
         leaves, error = [jax.ShapeDtypeStruct(*shape) for shape in shapes], None
     else:
         specs = tuple(getattr(placement.of_leaf(leaf), "spec", None) for leaf in LEAVES)
-        run = _on_mesh_of(kernel, _convert, (specs, PartitionSpec()))
+        run = on_mesh_of(kernel, _convert, (specs, PartitionSpec()))
         leaves, error = run(kernel, largest, layout=layout, method=method)
     # Reading the error also waits, so that no queue of layers builds up on the device.
     known_error = float(error) if error is not None and is_concrete(error) else None
@@ -122,7 +122,7 @@ def _run(f: Callable[..., Any], options: Any, mesh: Any, specs: Any, *args: Any)
         return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=specs)(*args)
 
 
-def _on_mesh_of(kernel: Any, f: Callable[..., Any], specs: Any) -> Callable[..., Any]:
+def on_mesh_of(kernel: Any, f: Callable[..., Any], specs: Any) -> Callable[..., Any]:
     """Jits `f`. Explicit axes turn Auto inside, since folding may merge axes that are sharded."""
     mesh = jax.typeof(kernel).sharding.mesh
     mesh, specs = (mesh, specs) if mesh.explicit_axes else (None, None)

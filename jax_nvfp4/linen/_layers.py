@@ -12,6 +12,7 @@ from flax import linen as nn
 from flax.core import meta
 
 from jax_nvfp4._format.array import NVFP4Array
+from jax_nvfp4._format.validation import check_option
 from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._swap import contraction
 from jax_nvfp4._swap.contraction import Equation
@@ -42,6 +43,11 @@ class Dense(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
+        check_option("quantize_x", self.quantize_x, (False, True))
+        if self.has_variable("params", "kernel"):
+            raise ValueError(
+                f"An NVFP4 Dense reads its weight from {COLLECTION!r}, but 'params' holds a kernel for it."
+            )
         layout = Layout.of_dot_general((jnp.shape(inputs)[-1], self.features), 1)
 
         def initialize() -> dict[str, Any]:

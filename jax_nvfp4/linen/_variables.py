@@ -104,7 +104,12 @@ def with_boxes(variables: Mapping[str, Any], swaps: Mapping[Path, Swap], quantiz
     """The variables that the model itself runs on."""
     flat = _flatten(variables)
     for path, swap in swaps.items():
-        if any((COLLECTION, *path, leaf) not in flat for leaf in LEAVES):
+        is_packed = all((COLLECTION, *path, leaf) in flat for leaf in LEAVES)
+        if ("params", *path) in flat:
+            if is_packed:
+                raise both_dense_and_packed(path)
+            continue
+        if not is_packed:
             raise ValueError(
                 f"The variables have no NVFP4 kernel for {'.'.join(path[:-1]) or 'the model'}. Pass the "
                 f"{COLLECTION!r} collection too, as in {{**variables, 'params': params}}."
@@ -114,6 +119,14 @@ def with_boxes(variables: Mapping[str, Any], swaps: Mapping[Path, Swap], quantiz
         weight = NVFP4Array(*(stack_first(leaf, swap.stack_axes) for leaf in leaves), dtype=swap.dtype)
         flat["params", *path] = KernelBox(weight, swap.layout, quantize_x)
     return _unflatten(flat, like=variables)
+
+
+def both_dense_and_packed(path: Path) -> ValueError:
+    """Makes the error for variables that leave it open which of two weights is to run."""
+    return ValueError(
+        f"The variables hold {'.'.join(path)} twice: dense in 'params', and packed in {COLLECTION!r}. Drop "
+        "one. quantize_model packs a dense one again."
+    )
 
 
 def without_boxes(updated: Mapping[str, Any], variables: Mapping[str, Any]) -> Any:

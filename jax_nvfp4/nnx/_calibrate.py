@@ -14,7 +14,8 @@ from jax_nvfp4._swap.calibration.pausing import pause
 from jax_nvfp4._swap.contraction import over_batch
 from jax_nvfp4._swap.placement import is_concrete
 from jax_nvfp4.nnx._layers import DenseExperts
-from jax_nvfp4.nnx._param import Packed, SwappedParam
+from jax_nvfp4.nnx._param import SwappedParam
+from jax_nvfp4.nnx._placement import Packed
 from jax_nvfp4.nnx._survey import Parameter, survey
 
 

@@ -1,10 +1,12 @@
 """The NVFP4 form of each NNX layer.
 
-A swap keeps the layer object. It replaces the kernel, and slips one of these classes between the layer's
+A swap keeps the layer object. It replaces the weight, and slips one of these classes between the layer's
 own class and Flax's, so that a subclass keeps its code and reaches ours through `super().__call__`.
 """
 
+import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -23,6 +25,21 @@ from jax_nvfp4._swap.modes import default_modes, zero
 from jax_nvfp4.nnx._param import PackedParam, SwappedParam
 
 _expert_init = nnx.initializers.lecun_normal(batch_axis=0)
+
+
+def _while_swapped(method: Callable[..., jax.Array]) -> Any:
+    """Makes a method of a swapped layer honour `precision`, and give way to Flax's if it is dense again."""
+
+    @functools.wraps(method)
+    def call(layer: Any, *args: Any, **kwargs: Any) -> jax.Array:
+        if not isinstance(param_of(layer), SwappedParam):  # The user has assigned it a new `nnx.Param`.
+            stock = next(stock for stock in _FORMS if isinstance(layer, stock))
+            return getattr(stock, method.__name__)(layer, *args, **kwargs)
+        exact = getattr(layer, "precision", None) in ("highest", "float32", lax.Precision.HIGHEST)
+        with jax.default_matmul_precision("highest") if exact else contextlib.nullcontext():
+            return method(layer, *args, **kwargs)
+
+    return call
 
 
 class DenseExperts(nnx.Module):
@@ -61,13 +78,14 @@ class Experts(DenseExperts):
         super().__init__(*args, **options)
         _quantize_layer(self, method)
 
+    @_while_swapped
     def __call__(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
         x, _ = dtypes.promote_dtype((x, zero(self.kernel.dtype)), dtype=self.dtype)
         return self.kernel.multiply_groups(x, group_sizes)
 
 
 class Linear(nnx.Linear):
-    """`nnx.Linear` with its kernel in NVFP4. It takes the same arguments, and the quantizer's `method`."""
+    """`nnx.Linear` with its weight in NVFP4. It takes the same arguments, and the quantizer's `method`."""
 
     kernel: Any
 
@@ -84,6 +102,7 @@ class Linear(nnx.Linear):
         _quantize_layer(layer, method)
         return layer  # type: ignore[return-value]
 
+    @_while_swapped
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         x, bias = _operands(self, inputs)
         return _resharded(self.kernel.multiply(x, bias, self.preferred_element_type), out_sharding)
@@ -94,6 +113,7 @@ class LinearGeneral(nnx.LinearGeneral):
 
     kernel: Any
 
+    @_while_swapped
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         x, bias = _operands(self, inputs)
         # Flax pairs the kernel's axes with the input's in ascending order, however they were listed.
@@ -107,6 +127,7 @@ class Einsum(nnx.Einsum):
 
     kernel: Any
 
+    @_while_swapped
     def __call__(
         self, inputs: jax.Array, einsum_str: str | None = None, out_sharding: Any = None
     ) -> jax.Array:
@@ -120,6 +141,7 @@ class Embed(nnx.Embed):
 
     embedding: Any
 
+    @_while_swapped
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         if not jnp.issubdtype(inputs.dtype, jnp.integer):
             raise ValueError(f"An embedding is indexed by integers, got {inputs.dtype}.")
@@ -130,6 +152,7 @@ class Embed(nnx.Embed):
         lookup = jax.sharding.auto_axes(lambda table, i: table.rows(i, self.dtype), out_sharding=out_sharding)
         return lookup(self.embedding, indices)
 
+    @_while_swapped
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
         query, _ = self.promote_dtype((query, zero(self.embedding.dtype)), dtype=self.dtype)
         return _resharded(self.embedding.multiply(query, None), out_sharding)
@@ -154,19 +177,19 @@ def param_of(layer: nnx.Module) -> Any:
 
 
 def is_quantized(layer: nnx.Module) -> bool:
-    """Whether this very layer holds an NVFP4 kernel."""
+    """Whether this very layer holds an NVFP4 weight."""
     return isinstance(param_of(layer), PackedParam)
 
 
 def layout_of(layer: nnx.Module) -> Layout:
-    """How the layer uses its kernel. Raises `UnsupportedLayerError` if it has no NVFP4 form."""
+    """How the layer uses its weight. Raises `UnsupportedLayerError` if it has no NVFP4 form."""
     if not isinstance(layer, SWAPPABLE):
         raise UnsupportedLayerError(f"{type(layer).__name__} has no NVFP4 form")
-    kernel = param_of(layer)
-    if isinstance(kernel, SwappedParam):
-        return kernel.layout
-    if not isinstance(kernel, nnx.Variable) or not hasattr(kernel.get_value(), "shape"):
-        raise UnsupportedLayerError("its kernel is not a Variable that holds an array")
+    param = param_of(layer)
+    if isinstance(param, SwappedParam):
+        return param.layout
+    if not isinstance(param, nnx.Variable) or not hasattr(param.get_value(), "shape"):
+        raise UnsupportedLayerError("its weight is not a Variable that holds an array")
     for hook, stock in (
         ("dot_general", lax.dot_general),
         ("dot_general_cls", None),
@@ -175,14 +198,14 @@ def layout_of(layer: nnx.Module) -> Layout:
         if getattr(layer, hook, None) not in (None, stock):
             raise UnsupportedLayerError(f"it has its own {hook}")
     layout = _declared_layout(layer)
-    layout.check(kernel.get_value())
+    layout.check(param.get_value())
     return layout
 
 
-def install(layer: nnx.Module, kernel: SwappedParam | nnx.Variable) -> None:
-    """Gives `layer` this kernel, and the class that goes with it."""
-    setattr(layer, param_name(layer), nnx.data(kernel))
-    cls = _swapped_class(type(layer)) if isinstance(kernel, SwappedParam) else dense_class(type(layer))
+def install(layer: nnx.Module, param: SwappedParam | nnx.Variable) -> None:
+    """Gives `layer` this weight, and the class that goes with it."""
+    setattr(layer, param_name(layer), nnx.data(param))
+    cls = _swapped_class(type(layer)) if isinstance(param, SwappedParam) else dense_class(type(layer))
     object.__setattr__(layer, "__class__", cls)
 
 

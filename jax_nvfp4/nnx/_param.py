@@ -1,38 +1,37 @@
-"""What takes the place of a layer's dense kernel."""
+"""What takes the place of the `nnx.Param` that holds a dense weight."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from flax.core import spmd
 from jax import lax
 from jax.sharding import PartitionSpec
 
 from jax_nvfp4._format.array import NVFP4Array
+from jax_nvfp4._format.validation import check_option
 from jax_nvfp4._ops.dequantize import dequantize
 from jax_nvfp4._ops.fake_quantize import fake_quantize
 from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._ops.prepack import prepack
 from jax_nvfp4._ops.ragged_dot import ragged_dot
 from jax_nvfp4._swap.contraction import over_batch, warn_of_dense_read
+from jax_nvfp4._swap.conversion import LEAVES
 from jax_nvfp4._swap.layout import Layout
-from jax_nvfp4._swap.placement import Placement, is_concrete, leaf_names
+from jax_nvfp4._swap.placement import is_concrete
+from jax_nvfp4.nnx._placement import DenseAxes, Packed, packed_like, param_like
 
 QuantizeX = bool | Literal["static"]
-
-
-class Packed(nnx.Variable):
-    """Part of an NVFP4 weight: unsigned integers, and no `nnx.Param`, so that training leaves it alone."""
+QUANTIZE_X = (False, True, "static")
 
 
 class SwappedParam(nnx.Module):
-    """The products that a swapped layer asks of its kernel.
+    """The products that a swapped layer asks of its weight.
 
-    Code that reads it like the `nnx.Param` it replaced gets the dense array, and a warning.
+    Code that reads it like the `nnx.Param` it replaced gets the dense array, and a warning. Code that writes
+    to it gets an error.
     """
 
     layout: Layout
@@ -51,7 +50,7 @@ class SwappedParam(nnx.Module):
         raise NotImplementedError
 
     def dense(self) -> jax.Array:
-        """The kernel in the layer's own shape."""
+        """Returns the weight in the layer's own shape."""
         raise NotImplementedError
 
     def get_value(self) -> jax.Array:
@@ -71,16 +70,32 @@ class SwappedParam(nnx.Module):
         warn_of_dense_read()
         return self.dense() if name == "value" else getattr(self.dense(), name)
 
+    def set_value(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            "An NVFP4 weight cannot be written like an array. Pass jax_nvfp4.quantize(array) to "
+            "jax_nvfp4.nnx.set_weight, or assign the layer a new nnx.Param."
+        )
+
+    __setitem__ = set_raw_value = set_value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("value", "raw_value"):
+            self.set_value(value)
+        if name == "quantize_x":
+            check_option(name, value, QUANTIZE_X)
+        super().__setattr__(name, value)
+
 
 class PackedParam(SwappedParam):
-    """A kernel in NVFP4, folded to `[*stack, *batch, N, K]`.
+    """A weight in NVFP4, folded to `[*stack, *batch, N, K]`.
 
     `input_scale_bits` exists whether or not a scale was recorded (0 if not), so that a calibrated model's
     checkpoint restores into a swapped abstract model.
     """
 
-    def __init__(self, layout: Layout, dtype: Any, variables: dict[str, Packed]):
+    def __init__(self, layout: Layout, dtype: Any, variables: dict[str, Packed], dense_axes: DenseAxes):
         self.layout = layout
+        self.dense_axes = dense_axes
         self.dtype = np.dtype(dtype)
         self.quantize_x: QuantizeX = False
         self.codes = variables["codes"]
@@ -103,7 +118,7 @@ class PackedParam(SwappedParam):
         input_scale: Any = None,
         pre_quant_scale: Any = None,
     ) -> "PackedParam":
-        """Wraps `weight`, with the sharding and metadata of the kernel that it replaces."""
+        """Wraps `weight`, with the sharding and metadata of the weight that it replaces."""
         leading = weight.shape[:-2]
         arrays = {"codes": weight.codes, "block_scales": weight.block_scales, "scale_bits": weight.scale_bits}
         if isinstance(weight.codes, jax.ShapeDtypeStruct):
@@ -112,8 +127,21 @@ class PackedParam(SwappedParam):
             arrays["input_scale_bits"] = _bits(0 if input_scale is None else input_scale, leading)[..., None]
         if pre_quant_scale is not None:
             arrays["pre_quant_scale_bits"] = _bits(pre_quant_scale, (*leading, layout.k))
-        make = _variable_maker(old, layout)
-        return cls(layout, weight.dtype, {name: make(name, array) for name, array in arrays.items()})
+        if isinstance(old, PackedParam):  # The codes have the folded weight's axes.
+            make, axes = packed_like(old.codes, layout.folded), old.dense_axes
+        else:
+            make, axes = packed_like(old, layout), DenseAxes.of(old, layout)
+        return cls(layout, weight.dtype, {name: make(name, array) for name, array in arrays.items()}, axes)
+
+    def store(self, other: "PackedParam") -> None:
+        """Takes the weight and the input's scales of `other`, and keeps its own adapter and options."""
+        for name in (*LEAVES, "input_scale_bits", "pre_quant_scale_bits"):
+            setattr(self, name, getattr(other, name))
+        self.set_prepacked(self.swizzled_scales is not None)
+
+    def as_param(self, dense: Any) -> nnx.Param:
+        """Wraps a dense array, with the sharding and metadata of the `nnx.Param` that this replaced."""
+        return param_like(self.codes, self.layout, self.dense_axes, dense)
 
     @property
     def weight(self) -> NVFP4Array:
@@ -166,17 +194,13 @@ class PackedParam(SwappedParam):
             *indices.shape, -1 if indices.size else self.layout.k
         )
 
-    def matrices(self) -> jax.Array:
-        """The float32 `[*stack, *batch, N, K]` that the layer multiplies by, adapter and all."""
+    def dense(self) -> jax.Array:
         matrices = dequantize(self.weight, jnp.float32)
         if self.pre_quant_scale is not None:
             matrices *= self.pre_quant_scale[..., None, :]
         if self.lora_a is not None:
             matrices += self.lora_scale * low_rank_update(_value(self.lora_a), _value(self.lora_b))
-        return matrices
-
-    def dense(self) -> jax.Array:
-        return self.layout.unfold(self.matrices().astype(self.dtype))
+        return self.layout.unfold(matrices.astype(self.dtype))
 
     def _input_scales(self) -> tuple[jax.Array | None, jax.Array | None]:
         """Returns the static `input_scale` if it is in use, and `pre_quant_scale`."""
@@ -189,7 +213,7 @@ class PackedParam(SwappedParam):
         weight = self.weight
         if weight.ndim != len(self.layout.batch) + 2:
             raise ValueError(
-                f"A layer was called with its NVFP4 kernel still stacked, as {self.shape}. Where the model "
+                f"A layer was called with its NVFP4 weight still stacked, as {self.shape}. Where the model "
                 "maps or scans over `nnx.Param`, it must do the same over `jax_nvfp4.nnx.Packed`."
             )
         return weight
@@ -270,28 +294,3 @@ def _low_rank(x: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
     sharding = jax.typeof(x).sharding
     summed = sharding.update(spec=PartitionSpec(*sharding.spec[:-1])) if sharding.spec[-1] else None
     return jnp.dot(x, a.astype(x.dtype), out_sharding=summed) @ b.astype(x.dtype)
-
-
-def _variable_maker(old: nnx.Variable | PackedParam, layout: Layout) -> Callable[[str, Any], Packed]:
-    """Makes `Packed` variables that are placed and annotated as `old` was."""
-    if isinstance(old, PackedParam):  # The codes have the folded kernel's axes.
-        old, layout = old.codes, layout.folded
-    value = old.get_value()
-    placement = Placement.of(value, layout)
-    # Hooks transform floats, and were applied when the kernel was read.
-    metadata = {k: v for k, v in old.get_metadata(exclude_required=True).items() if not k.startswith("on_")}
-    names = metadata.pop("out_sharding", None)
-    if names:
-        rules = dict(spmd.composite_rules(spmd.get_logical_axis_rules(), metadata.get("sharding_rules")))
-        names = placement.fold_names(tuple(getattr(names, "spec", names)), layout, len(value.shape), rules)
-
-    def make(leaf: str, array: Any) -> Packed:
-        annotations = metadata | {"out_sharding": leaf_names(leaf, names)} if names else metadata
-        # Under a trace only the names know the sharding, so Flax applies them. Elsewhere it may lack a mesh.
-        if isinstance(array, jax.core.Tracer) and old.eager_sharding:
-            return Packed(placement.put(leaf, array), **annotations)
-        variable = Packed(placement.put(leaf, array), eager_sharding=old.eager_sharding)
-        variable.set_metadata(variable.get_metadata() | annotations)
-        return variable
-
-    return make

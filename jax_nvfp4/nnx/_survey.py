@@ -7,13 +7,16 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
 from jax_nvfp4._swap.patterns import Patterns, Selection
+from jax_nvfp4._swap.placement import is_concrete
 from jax_nvfp4.nnx._layers import SWAPPABLE, install, layout_of, param_name
 from jax_nvfp4.nnx._param import SwappedParam
 
 # These compute with a function of their inner layer's parameters.
 _REPARAMETERIZERS = (nnx.WeightNorm, nnx.SpectralNorm)
+_BASE_SCALES = "nvfp4_base_scales"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +56,18 @@ class Parameter:
         self.holder = holder
         for layer in self.layers:
             install(layer, holder)
+
+    def remember_base(self, base: NVFP4Array) -> None:
+        """Notes the second-level scales of the weight that this dense one is an update of."""
+        if is_concrete(base.scale_bits):
+            setattr(self.layers[0], _BASE_SCALES, tuple(base.to_packed()[2].max(-1).ravel().tolist()))
+
+    def pop_base(self) -> tuple[float, ...] | None:
+        """Returns and forgets what `remember_base` noted."""
+        scales = getattr(self.layers[0], _BASE_SCALES, None)
+        if scales is not None:
+            delattr(self.layers[0], _BASE_SCALES)
+        return scales
 
 
 def walk(node: Any, path: str = "", ancestors: tuple[Any, ...] = ()) -> Iterator[Visit]:

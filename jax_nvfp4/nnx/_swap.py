@@ -16,7 +16,8 @@ from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.report import LayerReport, Report, nothing_packed, tree_bytes
 from jax_nvfp4.nnx._calibrate import calibrate
-from jax_nvfp4.nnx._param import PackedParam, QuantizeX
+from jax_nvfp4.nnx._merging import pack_merged
+from jax_nvfp4.nnx._param import QUANTIZE_X, PackedParam, QuantizeX
 from jax_nvfp4.nnx._survey import Parameter, survey
 from jax_nvfp4.nnx._weights import apply_options
 
@@ -61,7 +62,8 @@ def quantize_model(
         ValueError: No selected layer can be packed, or is packed already.
     """
     check_option("method", method, METHODS)
-    check_option("quantize_x", quantize_x, (False, True, "static"))
+    check_option("quantize_x", quantize_x, QUANTIZE_X)
+    check_option("prepack", prepack, (False, True))
     parameters = survey(model, include, exclude)
     lines = {p: LayerReport.of_skipped(p.path, _stored(p), p.reason_to_skip or "") for p in parameters}
     chosen = [parameter for parameter in parameters if not parameter.reason_to_skip]
@@ -87,14 +89,10 @@ def quantize_model(
     chosen.sort(key=lambda parameter: -lines[parameter].bytes_before)
     finished = itertools.count(len(outcomes) + 1)
     for parameter in chosen:
-        if parameter in outcomes:
-            facts = _install_calibrated(parameter, outcomes.pop(parameter), method)
-        else:
-            weight, error = convert(
-                parameter.holder.get_value(), parameter.layout, method, largest[parameter]
-            )
-            parameter.install(PackedParam.replacing(parameter.holder, parameter.layout, weight))
-            facts = {"method": method, "error": error, "note": note and "calibration never reached it"}
+        outcome = outcomes.pop(parameter, None)
+        facts = _pack(parameter, method, largest[parameter], outcome)
+        if outcome is None:
+            facts["note"] = note and "calibration never reached it"
             if progress:
                 progress(next(finished), len(chosen), parameter.path)
         apply_options(parameter, quantize_x, prepack)
@@ -104,10 +102,22 @@ def quantize_model(
     return Report(tuple(lines.values()), note)
 
 
-def _install_calibrated(parameter: Parameter, outcome: Outcome, fallback: str) -> dict[str, Any]:
-    """Returns what the report says of the layer."""
-    input_scale = second_level_scale(jnp.asarray(outcome.largest_input, jnp.float32), "absmax")
-    parameter.install(PackedParam.replacing(parameter.holder, parameter.layout, outcome.weight, input_scale))
+def _pack(parameter: Parameter, method: str, largest: Any, outcome: Outcome | None) -> dict[str, Any]:
+    """Replaces a dense weight, and returns what the report says of it."""
+    dense, layout, base = parameter.holder.get_value(), parameter.layout, parameter.pop_base()
+    if base and (merged := pack_merged(dense, layout, base, method)):
+        weight, facts = merged[0], {"method": "stochastic", "error": merged[1]}
+    elif outcome:
+        weight, facts = outcome.weight, _facts(parameter, outcome, method)
+    else:
+        weight, error = convert(dense, layout, method, largest)
+        facts = {"method": method, "error": error}
+    input_scale = outcome and second_level_scale(jnp.asarray(outcome.largest_input, jnp.float32), "absmax")
+    parameter.install(PackedParam.replacing(parameter.holder, layout, weight, input_scale))
+    return facts
+
+
+def _facts(parameter: Parameter, outcome: Outcome, fallback: str) -> dict[str, Any]:
     count, note = outcome.largest_input.size, ""
     if outcome.fitted < count:
         note = f"too little calibration data ({outcome.rows} rows for {parameter.layout.k} inputs)"

@@ -1,5 +1,6 @@
 """Puts given NVFP4 bytes into a layer, reads them back, and sets how swapped layers run."""
 
+import gc
 from typing import Any
 
 import jax
@@ -12,8 +13,8 @@ from jax_nvfp4._format.validation import check_given_scale, check_option, holds
 from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.placement import is_concrete
-from jax_nvfp4.nnx._layers import DenseExperts, install, is_quantized, param_of, required_layout
-from jax_nvfp4.nnx._param import PackedParam, QuantizeX
+from jax_nvfp4.nnx._layers import SWAPPABLE, DenseExperts, install, is_quantized, param_of, required_layout
+from jax_nvfp4.nnx._param import QUANTIZE_X, PackedParam, QuantizeX
 from jax_nvfp4.nnx._survey import Parameter, survey
 
 
@@ -26,7 +27,9 @@ def set_weight(
     input_scale: Any = None,
     pre_quant_scale: Any = None,
 ) -> None:
-    """Makes a dense, abstract or swapped layer hold `weight`, sharded as its old kernel was.
+    """Makes a dense, abstract or swapped layer hold `weight`, sharded as its old one was.
+
+    Layers that share the old weight share the new one.
 
     Args:
         layer: Any layer that `quantize_model` swaps.
@@ -56,12 +59,12 @@ def set_weight(
         bias = jnp.asarray(bias, old_bias.dtype).reshape(old_bias.shape)
 
     param = PackedParam.replacing(old, layout, weight.astype(old.dtype), input_scale, pre_quant_scale)
-    if isinstance(old, PackedParam):
+    if isinstance(old, PackedParam):  # In place, for every layer that shares it.
         _check_static_scale("The layer", param, old.quantize_x)
-        param.quantize_x, param.lora_scale = old.quantize_x, old.lora_scale
-        param.lora_a, param.lora_b = old.lora_a, old.lora_b
-        param.set_prepacked(old.swizzled_scales is not None)
-    install(layer, param)
+        old.store(param)
+    else:
+        for sharer in _layers_that_hold(old, layer):
+            install(sharer, param)
     if bias is not None:
         sharding = getattr(old_bias.get_value(), "sharding", None) if is_concrete(bias) else None
         on_devices = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh)
@@ -96,7 +99,8 @@ def configure(
         prepack: Whether to keep a second copy of the block scales in the layout that SM120 reads.
         include, exclude: As for `quantize_model`.
     """
-    check_option("quantize_x", quantize_x, (None, False, True, "static"))
+    check_option("quantize_x", quantize_x, (None, *QUANTIZE_X))
+    check_option("prepack", prepack, (None, False, True))
     parameters = packed_parameters(model, include, exclude)
     for parameter in parameters:
         _check_static_scale(parameter.path or "The layer", parameter.holder, quantize_x)
@@ -109,18 +113,42 @@ def apply_options(parameter: Parameter, quantize_x: QuantizeX | None, prepack: b
         parameter.holder.quantize_x = quantize_x
     if prepack is not None and not isinstance(
         parameter.layers[0], DenseExperts
-    ):  # No grouped kernel reads it.
+    ):  # ragged_dot never reads it.
         parameter.holder.set_prepacked(prepack)
 
 
 def packed_parameters(model: Any, include: Patterns, exclude: Patterns) -> list[Parameter]:
-    """The NVFP4 kernels that the patterns select. Raises if there is none."""
+    """Returns the NVFP4 weights that the patterns select. Raises if there is none."""
     parameters = [
         p for p in survey(model, include, exclude) if isinstance(p.holder, PackedParam) and not p.unselected
     ]
     if not parameters:
         raise ValueError("No NVFP4 layer is selected. Call quantize_model first.")
     return parameters
+
+
+def _layers_that_hold(variable: nnx.Variable, layer: nnx.Module) -> list[nnx.Module]:
+    """Finds every layer with this dense weight. Raises if one of them uses it in another way."""
+    if not is_concrete(variable.get_value()):  # A layer that is left with an abstract weight cannot run.
+        return [layer]
+    # A variable does not know who holds it, and the caller gives us only one layer.
+    holders = [layer]
+    for referrer in gc.get_referrers(variable):
+        if isinstance(referrer, dict) and referrer is not vars(layer) and "_pytree__state" in referrer:
+            holders += [m for m in gc.get_referrers(referrer) if isinstance(m, nnx.Module)]
+        elif isinstance(referrer, nnx.Module) and referrer is not layer:
+            holders.append(referrer)
+    for holder in holders[1:]:
+        if (
+            not isinstance(holder, SWAPPABLE)
+            or param_of(holder) is not variable
+            or required_layout(holder) != required_layout(layer)
+        ):
+            raise ValueError(
+                f"The layer's weight is tied to {type(holder).__name__}, which cannot use it in NVFP4. Give "
+                "one of them an nnx.Param of its own first."
+            )
+    return holders
 
 
 def _check_static_scale(name: str, param: PackedParam, quantize_x: QuantizeX | None) -> None:

@@ -1,4 +1,4 @@
-"""LoRA on a frozen NVFP4 base, and quantization-aware training."""
+"""LoRA on a frozen NVFP4 base."""
 
 import math
 from typing import Any
@@ -9,14 +9,14 @@ from flax import nnx
 
 from jax_nvfp4._format.specification import METHODS
 from jax_nvfp4._format.validation import check_option
-from jax_nvfp4._ops.fake_quantize import fake_quantize
-from jax_nvfp4._swap.conversion import LEAVES, convert, largest_magnitudes
 from jax_nvfp4._swap.layout import UnsupportedLayerError
 from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns
-from jax_nvfp4._swap.report import LayerReport, nothing_packed
+from jax_nvfp4._swap.placement import is_concrete
+from jax_nvfp4._swap.report import LayerReport, Report, tree_bytes
 from jax_nvfp4.nnx._layers import DenseExperts, Linear, dense_class, is_quantized
-from jax_nvfp4.nnx._param import PackedParam, low_rank_update
+from jax_nvfp4.nnx._merging import Factors, is_finite_sum, merge_dense, merge_packed
+from jax_nvfp4.nnx._param import PackedParam
 from jax_nvfp4.nnx._survey import Parameter, Visit, survey, walk
 from jax_nvfp4.nnx._weights import packed_parameters
 
@@ -39,6 +39,8 @@ def add_lora(
     """
     if not isinstance(rank, int) or rank < 1:
         raise ValueError(f"rank must be a positive integer, got {rank!r}.")
+    if alpha is not None and not math.isfinite(alpha):
+        raise ValueError(f"alpha must be finite, got {alpha!r}.")
     parameters = packed_parameters(model, include, exclude)
     parameters = [p for p in parameters if not any(isinstance(x, nnx.Embed | DenseExperts) for x in p.layers)]
     if not parameters:
@@ -58,59 +60,58 @@ def add_lora(
 
 
 @default_modes()
-def merge_lora(model: Any, *, method: str | None = "mse") -> None:
+def merge_lora(model: Any, *, method: str | None = "mse") -> Report:
     """Adds each adapter to its NVFP4 base and removes it, in place.
 
-    It takes the adapters of `add_lora`, `nnx.LoRALinear`, and `nnx.LoRA` around a swapped `nnx.Linear`.
+    It takes the adapters of `add_lora`, `nnx.LoRALinear`, and `nnx.LoRA` around a swapped `nnx.Linear`. The
+    sums stay in 4 bits, rounded stochastically so that even a small update survives. The same model always
+    gives the same bytes, and an update of zero changes none.
 
     Args:
         model: A swapped model.
-        method: How to quantize the sums. Rounding erases an update much smaller than a 4-bit step, so `None`
-            leaves those layers dense: exact, and ready for `quantize_model` with calibration.
+        method: "mse" or "absmax", for the blocks whose update is large enough to need a new scale. `None`
+            makes the layers dense instead.
+
+    Returns:
+        A report that prints as a table. Its errors are those that the merge adds, relative to the exact sums.
     """
     check_option("method", method, (*METHODS, None))
     adapters = _stock_adapters(model)
-    parameters = [
-        parameter
-        for parameter in survey(model)
-        if isinstance(parameter.holder, PackedParam)
-        and (parameter.holder.lora_a is not None or any(id(layer) in adapters for layer in parameter.layers))
-    ]
+    factors = {p: _factors(p, adapters) for p in survey(model) if isinstance(p.holder, PackedParam)}
+    parameters = [p for p in factors if factors[p]]
     if not parameters:
         raise ValueError("The model has no adapter on an NVFP4 layer.")
-    for parameter in parameters:
-        _check_mergeable(parameter, adapters, method)
-        largest_magnitudes(parameter.path, _merged(parameter, adapters), parameter.layout.folded)
+    for p in parameters:
+        _check_mergeable(p, adapters, method)
+        if not is_finite_sum(p.holder, factors[p]):
+            raise ValueError(
+                f"The adapter of {p.path or 'the layer'} gives NaN or infinity. Nothing was merged."
+            )
 
-    for parameter in parameters:
-        matrices, layer = _merged(parameter, adapters), parameter.layers[0]
-        if method is None:
-            parameter.install(nnx.Param(parameter.layout.unfold(matrices)))
-        else:
-            _requantize(parameter.holder, matrices, method)
-        for visit in adapters.get(id(layer), ()):
-            _remove(visit, layer)
+    lines = []
+    for p in parameters:
+        lines.append(_merge(p, factors.pop(p), method))
+        for visit in adapters.get(id(p.layers[0]), ()):
+            _remove(visit, p.layers[0])
+    return Report(tuple(lines))
 
 
-def fake_quantize_model(
-    model: Any, *, include: Patterns = None, exclude: Patterns = None, method: str = "mse"
-) -> Any:
-    """A view of a dense model that computes with the weights that `quantize_model` would give it.
-
-    Call it inside the loss: gradients pass straight through to the dense kernels. All other variables are
-    the model's own, so dropout and batch statistics advance as usual.
-    """
-    view = nnx.clone(model, variables=False)
-    parameters = survey(view, include, exclude)
-    if all(parameter.reason_to_skip for parameter in parameters):
-        raise nothing_packed(
-            LayerReport.of_skipped(p.path, p.holder, p.reason_to_skip or "") for p in parameters
+def _merge(parameter: Parameter, factors: Factors, method: str | None) -> LayerReport:
+    param, before = parameter.holder, tree_bytes((parameter.holder.weight, factors))
+    if method is None:
+        dense, error = merge_dense(param, factors)
+        parameter.install(param.as_param(dense))
+        parameter.remember_base(param.weight)
+        after, how = tree_bytes(dense), "dense"
+    else:
+        weight, error = merge_packed(param, factors, method)
+        param.store(
+            PackedParam.replacing(param, param.layout, weight, param.input_scale, param.pre_quant_scale)
         )
-    for parameter in parameters:
-        if not parameter.reason_to_skip:
-            matrices = fake_quantize(parameter.layout.fold(parameter.holder[...]), axis=-1, method=method)
-            parameter.install(nnx.Param(parameter.layout.unfold(matrices)))
-    return view
+        param.lora_a, param.lora_b, param.lora_scale = None, None, 1.0
+        after, how = tree_bytes(param.weight), "stochastic"
+    known_error = float(error) if is_concrete(error) else None
+    return LayerReport(parameter.path, param.shape, before, after, how, known_error)
 
 
 def _stock_adapters(model: Any) -> dict[int, list[Visit]]:
@@ -133,7 +134,7 @@ def _check_mergeable(parameter: Parameter, adapters: dict[int, list[Visit]], met
             return
         adapter = visits[0].node
         if len(visits) != len(parameter.paths) or any(visit.node is not adapter for visit in visits):
-            raise UnsupportedLayerError("its param is also used without this adapter, or with another")
+            raise UnsupportedLayerError("its weight is also used without this adapter, or with another")
         base_class = dense_class(type(parameter.layers[0]))
         if isinstance(adapter, nnx.LoRA) and not all(visit.ancestors for visit in visits):
             raise UnsupportedLayerError("the nnx.LoRA is the model itself, so nothing can take its place")
@@ -146,24 +147,14 @@ def _check_mergeable(parameter: Parameter, adapters: dict[int, list[Visit]], met
         ) from None
 
 
-def _merged(parameter: Parameter, adapters: dict[int, list[Visit]]) -> jax.Array:
-    """`[..., N, K]`. Any `pre_quant_scale` is multiplied in."""
-    matrices = parameter.holder.matrices()
-    if visits := adapters.get(id(parameter.layers[0])):
-        adapter = getattr(visits[0].node, "lora", visits[0].node)
-        matrices += low_rank_update(adapter.lora_a[...], adapter.lora_b[...])
-    return matrices.astype(parameter.holder.dtype)
-
-
-def _requantize(param: PackedParam, matrices: jax.Array, method: str) -> None:
-    if param.pre_quant_scale is not None:  # It stays on the input, and so does the recorded input scale.
-        matrices /= jnp.where(param.pre_quant_scale == 0, 1, param.pre_quant_scale)[..., None, :]
-    weight, _ = convert(matrices, param.layout.folded, method)
-    for leaf in LEAVES:
-        variable = getattr(param, leaf)
-        variable.set_value(jax.device_put(getattr(weight, leaf), variable.sharding))
-    param.lora_a, param.lora_b, param.lora_scale = None, None, 1.0
-    param.set_prepacked(param.swizzled_scales is not None)
+def _factors(parameter: Parameter, adapters: dict[int, list[Visit]]) -> Factors:
+    param, factors = parameter.holder, []
+    if param.lora_a is not None:
+        factors.append((param.lora_a[...], param.lora_b[...].astype(jnp.float32) * param.lora_scale))
+    for visit in [visit for layer in parameter.layers for visit in adapters.get(id(layer), ())][:1]:
+        adapter = getattr(visit.node, "lora", visit.node)
+        factors.append((adapter.lora_a[...], adapter.lora_b[...]))
+    return factors
 
 
 def _remove(visit: Visit, layer: Any) -> None:

@@ -1,0 +1,113 @@
+"""Adds low-rank factors to one packed weight, in 4 bits or as a dense weight."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from jax_nvfp4._format.array import NVFP4Array, without_swizzle
+from jax_nvfp4._swap.conversion import LEAVES, convert, on_mesh_of, relative_error
+from jax_nvfp4._swap.layout import Layout
+from jax_nvfp4._swap.placement import Placement, is_concrete
+from jax_nvfp4.nnx._param import PackedParam, low_rank_update
+from jax_nvfp4.nnx._placement import dense_sharding
+from jax_nvfp4.nnx._rounding import add_update, float32_values
+
+# Pairs of `a [..., K, rank]` and `b [..., rank, N]`.
+Factors = list[tuple[jax.Array, jax.Array]]
+
+# Rounding to nearest moves typical weights by 8 %. Weights that it moves by less than this still lie close to
+# an NVFP4 weight, and it would erase what sets them apart from that one.
+_NEAR_THE_GRID = 0.07
+
+
+def is_finite_sum(param: PackedParam, factors: Factors) -> bool:
+    """Says whether the sum fits the weight's dtype. One that is traced has no values yet, and passes."""
+    run = on_mesh_of(param.weight.codes, _is_finite, PartitionSpec())
+    finite = run(without_swizzle(param.weight), factors, param.pre_quant_scale)
+    return not is_concrete(finite) or bool(finite)
+
+
+def merge_packed(param: PackedParam, factors: Factors, method: str) -> tuple[NVFP4Array, jax.Array]:
+    """Returns the sum in NVFP4, and its relative error. Any `pre_quant_scale` stays on the input."""
+    weight = without_swizzle(param.weight)
+    run = on_mesh_of(weight.codes, _merge_packed, _specs(weight))
+    leaves, error = run(weight, factors, param.pre_quant_scale, method=method)
+    return NVFP4Array(*leaves, dtype=weight.dtype), error
+
+
+def merge_dense(param: PackedParam, factors: Factors) -> tuple[jax.Array, jax.Array]:
+    """Returns the sum in the layer's own shape and dtype, and the relative error of that dtype."""
+    spec = getattr(dense_sharding(param.codes, param.layout, param.dense_axes), "spec", None)
+    run = on_mesh_of(param.weight.codes, _merge_dense, (spec, PartitionSpec()))
+    return run(without_swizzle(param.weight), factors, param.pre_quant_scale, layout=param.layout)
+
+
+def pack_merged(dense: Any, layout: Layout, scale: Any, method: str) -> tuple[NVFP4Array, float] | None:
+    """Packs what `merge_dense` gave, under its base's second-level scales, and keeps the update.
+
+    Returns `None` if the weight has moved so far since that plain rounding serves it.
+    """
+    largest = np.reshape(np.float32(scale) * (6 * 256), layout.folded_shape(dense.shape)[:-2])
+    nearest, error = convert(dense, layout, "mse", largest)
+    if error is None or error > _NEAR_THE_GRID:
+        return None
+    run = on_mesh_of(nearest.codes, _add_residual, _specs(nearest))
+    leaves, error = run(nearest, dense, layout=layout, method=method)
+    return NVFP4Array(*leaves, dtype=nearest.dtype), float(error)
+
+
+def _specs(weight: NVFP4Array) -> Any:
+    placement = Placement.of(weight.codes, Layout(weight.shape[-2:], (1,)))
+    return tuple(getattr(placement.of_leaf(leaf), "spec", None) for leaf in LEAVES), PartitionSpec()
+
+
+def _update(factors: Factors, pre_quant_scale: jax.Array | None = None) -> jax.Array:
+    update = jnp.asarray(sum(low_rank_update(a, b) for a, b in factors))
+    if pre_quant_scale is None:
+        return update
+    return jnp.where(update == 0, 0, update / pre_quant_scale[..., None, :])
+
+
+def _is_finite(weight: NVFP4Array, factors: Factors, pre_quant_scale: Any) -> jax.Array:
+    return jnp.isfinite(
+        (float32_values(weight) + _update(factors, pre_quant_scale)).astype(weight.dtype)
+    ).all()
+
+
+def _merge_packed(weight: NVFP4Array, factors: Factors, pre_quant_scale: Any, *, method: str) -> Any:
+    return _by_matrix(_update, weight, (factors, pre_quant_scale), method)
+
+
+def _add_residual(nearest: NVFP4Array, dense: jax.Array, *, layout: Layout, method: str) -> Any:
+    def residual(weight: NVFP4Array, matrix: jax.Array) -> jax.Array:
+        # What the dense dtype alone rounded away is no update.
+        old = float32_values(weight)
+        return jnp.where(old.astype(matrix.dtype) == matrix, 0, matrix.astype(jnp.float32) - old)
+
+    return _by_matrix(residual, nearest, (nearest, layout.fold(dense)), method)
+
+
+def _by_matrix(update_of: Callable[..., jax.Array], weight: NVFP4Array, args: Any, method: str) -> Any:
+    """Adds `update_of(*args)` to one matrix of a stack at a time, which bounds the float32 temporaries."""
+    if weight.ndim > 2:
+        leaves, errors = jax.lax.map(
+            lambda one: _by_matrix(update_of, one[0], one[1], method), (weight, args)
+        )
+        return leaves, jnp.sqrt(jnp.square(errors).mean())
+    update = update_of(*args)
+    merged = add_update(weight, update, method)
+    return tuple(jax.tree.leaves(merged)), relative_error(float32_values(weight) + update, merged)
+
+
+def _merge_dense(weight: NVFP4Array, factors: Factors, pre_quant_scale: Any, *, layout: Layout) -> Any:
+    exact = float32_values(weight) * (1 if pre_quant_scale is None else pre_quant_scale[..., None, :])
+    exact += _update(factors)
+    info = jnp.finfo(weight.dtype)
+    # XLA may drop a cast and the cast back, but not this.
+    error = jax.lax.reduce_precision(exact, info.nexp, info.nmant) - exact
+    relative = jnp.linalg.norm(error) / jnp.maximum(jnp.linalg.norm(exact), np.finfo(np.float32).tiny)
+    return layout.unfold(exact.astype(weight.dtype)), relative

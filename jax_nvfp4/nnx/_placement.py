@@ -1,0 +1,123 @@
+"""Carries sharding and Flax's metadata from a dense variable to the packed ones, and back."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+from flax.core import spmd
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_nvfp4._format.partition_spec import mesh_axes
+from jax_nvfp4._swap.layout import Layout
+from jax_nvfp4._swap.placement import Placement, leaf_names
+
+
+class Packed(nnx.Variable):
+    """Part of an NVFP4 weight: unsigned integers, and no `nnx.Param`, so that training leaves it alone."""
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseAxes:
+    """How a layer's own axes were sharded before folding merged them. Stack axes are left out.
+
+    Attributes:
+        names: Flax's `out_sharding` names, if it had any.
+        spec: The array's mesh axes. They are only a hint, so sharded and unsharded models compare equal.
+    """
+
+    names: tuple[Any, ...] | None
+    spec: tuple[Any, ...] = dataclasses.field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, variable: nnx.Variable, layout: Layout) -> "DenseAxes":
+        value, names = variable.get_value(), _names(variable)
+        spec = getattr(_sharding(value), "spec", ())
+        if names and len(names) != layout.ndim:
+            names = _padded(names, len(value.shape))[-layout.ndim :]
+        return cls(names, _padded(spec, len(value.shape))[-layout.ndim :])
+
+
+def packed_like(old: nnx.Variable, layout: Layout) -> Callable[[str, Any], Packed]:
+    """Returns a function that makes the `Packed` variable of a leaf, placed and annotated as `old` is."""
+    value, names, metadata = old.get_value(), _names(old), _metadata(old)
+    placement = Placement.of(value, layout)
+    if names:
+        rules = dict(spmd.composite_rules(spmd.get_logical_axis_rules(), metadata.get("sharding_rules")))
+        names = placement.fold_names(names, layout, len(value.shape), rules)
+
+    def make(leaf: str, array: Any) -> Packed:
+        annotations = metadata | {"out_sharding": leaf_names(leaf, names)} if names else metadata
+        return _variable(Packed, placement.put(leaf, array), annotations, old.eager_sharding)
+
+    return make
+
+
+def dense_sharding(codes: Packed, layout: Layout, axes: DenseAxes) -> jax.sharding.Sharding | None:
+    """Returns the sharding of the dense weight that these codes stand for, or `None` if they have none."""
+    value = codes.get_value()
+    sharding = Placement.of(value, layout.folded).sharding
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    shape, folded = (
+        layout.unfolded_shape((*value.shape[:-1], layout.k)),
+        _padded(tuple(sharding.spec), value.ndim),
+    )
+
+    def shards(entry: Any) -> int:
+        return math.prod(sharding.mesh.shape.get(name, 0) for name in mesh_axes(entry))
+
+    # The hint holds unless the model has been sharded in another way since.
+    spec = (*folded[: len(shape) - layout.ndim], *axes.spec)
+    if all(shards(entry) and size % shards(entry) == 0 for size, entry in zip(shape, spec, strict=True)):
+        hinted = sharding.update(spec=PartitionSpec(*spec))
+        if Placement.of(jax.ShapeDtypeStruct(shape, "f4", sharding=hinted), layout).sharding == sharding:
+            return hinted
+    leading, n, k = layout.group(range(len(shape)))
+    entries = {
+        next((axis for axis in group if axis is not None and shape[axis] % shards(entry) == 0), None): entry
+        for group, entry in zip((*zip(leading), n, k), folded, strict=True)
+    }
+    return sharding.update(spec=PartitionSpec(*map(entries.get, range(len(shape)))))
+
+
+def param_like(codes: Packed, layout: Layout, axes: DenseAxes, dense: Any) -> nnx.Param:
+    """Makes the `nnx.Param` of a dense array, placed and annotated as the one that these codes replaced."""
+    metadata, sharding = _metadata(codes), dense_sharding(codes, layout, axes)
+    if axes.names:
+        stack = (_names(codes) or ())[: -2 - len(layout.batch)]
+        metadata["out_sharding"] = (*stack, *axes.names)
+    if sharding is not None:
+        place = jax.sharding.reshard if isinstance(dense, jax.core.Tracer) else jax.device_put
+        dense = place(dense, sharding)
+    return _variable(nnx.Param, dense, metadata, codes.eager_sharding)
+
+
+def _variable(kind: Any, array: Any, metadata: Mapping[str, Any], eager_sharding: bool) -> Any:
+    # Under a trace only the names know the sharding, so Flax applies them. Elsewhere it may lack a mesh.
+    if isinstance(array, jax.core.Tracer) and eager_sharding:
+        return kind(array, **metadata)
+    variable = kind(array, eager_sharding=eager_sharding)
+    variable.set_metadata(variable.get_metadata() | metadata)
+    return variable
+
+
+def _metadata(variable: nnx.Variable) -> dict[str, Any]:
+    # Hooks transform floats, and were applied when the weight was read.
+    items = variable.get_metadata(exclude_required=True).items()
+    return {key: value for key, value in items if not key.startswith("on_") and key != "out_sharding"}
+
+
+def _names(variable: nnx.Variable) -> tuple[Any, ...] | None:
+    names = variable.get_metadata().get("out_sharding")
+    return tuple(getattr(names, "spec", names)) if names else None
+
+
+def _sharding(value: Any) -> Any:
+    return getattr(jax.typeof(value) if isinstance(value, jax.core.Tracer) else value, "sharding", None)
+
+
+def _padded(spec: Sequence[Any], ndim: int) -> tuple[Any, ...]:
+    return (*spec, *[None] * (ndim - len(spec)))

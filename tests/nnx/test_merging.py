@@ -1,0 +1,137 @@
+"""`merge_lora` keeps the update, the bytes that it does not touch, and the sharding."""
+
+import dataclasses
+
+import folders
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from meshes import mesh_of, place
+from zoo import D, Scanned, assert_same_bits, build, distance, normal
+
+import jax_nvfp4 as nvfp4
+from jax_nvfp4 import models
+from jax_nvfp4 import nnx as nnx4
+
+N, K = 256, 136
+BASE = np.asarray(normal(K, N))
+LOW_RANK = np.asarray(normal(K, 4, seed=1)) @ np.asarray(normal(4, N, seed=2)) / 2
+
+
+def values(layer):
+    return np.asarray(nvfp4.dequantize(nnx4.get_weight(layer), jnp.float32)).T
+
+
+def adapted(update_of, base=BASE, method="mse"):
+    """A layer whose adapter adds `update_of(values)`, and those two matrices."""
+    layer = nnx4.Linear(K, N, use_bias=False, method=method, kernel_init=lambda *_: base, rngs=nnx.Rngs(0))
+    old = values(layer)
+    update = np.float32(update_of(old))
+    nnx4.add_lora(layer, K, alpha=2 * K, rngs=nnx.Rngs(0))
+    layer.kernel.lora_a[...], layer.kernel.lora_b[...] = jnp.eye(K), jnp.asarray(update / 2)
+    return layer, old, update
+
+
+def share_kept(new, old, update):
+    return np.vdot(np.float64(new - old), update) / np.vdot(np.float64(update), update)
+
+
+def unbiased_error(layer, target):
+    """The expected relative error of independent stochastic rounding under the layer's scales."""
+    weight = layer.kernel.weight
+    ones = dataclasses.replace(weight, codes=jnp.full_like(weight.codes, 0x22))
+    step = np.asarray(nvfp4.dequantize(ones, jnp.float32), np.float64).T
+    grid, wanted = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6]), np.abs(target) / step
+    reached = np.minimum(wanted, 6)
+    above = np.clip(np.searchsorted(grid, reached), 1, 7)
+    variance = (grid[above] - reached) * (reached - grid[above - 1]) + (wanted - reached) ** 2
+    return np.sqrt((variance * step**2).sum()) / np.linalg.norm(target)
+
+
+@pytest.mark.parametrize("method", ["mse", "absmax"])
+@pytest.mark.parametrize("size", [0.003, 0.03, 0.1, 1, 1000])
+def test_an_update_of_any_size_survives_with_less_noise_than_unbiased_rounding(size, method):
+    layer, old, update = adapted(lambda _: size * LOW_RANK, method=method)
+    bound = unbiased_error(layer, old + update)
+    report = nnx4.merge_lora(layer)
+    error = distance(values(layer), old + update)
+    assert share_kept(values(layer), old, update) == pytest.approx(1, abs=0.07)
+    assert error < min(bound, 0.11)
+    assert report.swapped[0].error == pytest.approx(error, rel=1e-3)
+
+
+@pytest.mark.parametrize("method", ["mse", "absmax"])
+@pytest.mark.parametrize("growth", [0.01, 0.5])
+def test_an_update_that_pushes_the_largest_codes_outward_survives(growth, method):
+    layer, old, update = adapted(lambda old: growth * old, method=method)
+    nnx4.merge_lora(layer)
+    assert share_kept(values(layer), old, update) == pytest.approx(1, abs=0.07)
+
+
+def test_a_base_of_zeros_takes_a_small_update():
+    layer, _, update = adapted(lambda _: 1e-6 * LOW_RANK, base=0 * BASE)
+    nnx4.merge_lora(layer)
+    assert distance(values(layer), update) < 0.1
+
+
+def test_rows_with_no_update_keep_their_bytes_and_a_merge_is_repeatable():
+    layer, *_ = adapted(lambda _: 0.01 * LOW_RANK * (np.arange(N) < 100))
+    before, other = layer.kernel.weight, nnx.clone(layer)
+    nnx4.merge_lora(layer)
+    nnx4.merge_lora(other)
+    assert_same_bits(layer, other)
+    assert_same_bits(layer.kernel.weight[100:], before[100:])
+
+
+@pytest.mark.parametrize("name", ["llama_modelopt_nvfp4", "llama_modelopt_awq"])
+def test_merging_nothing_changes_no_byte(name):
+    model = models.load(folders.CHECKPOINTS / name, progress=False)
+    before = nnx.clone(model)
+    nnx4.add_lora(model, 2, include="layers.0.mlp", rngs=nnx.Rngs(0))
+    report = nnx4.merge_lora(model)
+    assert_same_bits(model, before)
+    assert max(line.error for line in report.swapped) < 1e-7
+
+
+@pytest.mark.parametrize("calibration", [None, [normal(K, K)]], ids=["plain", "calibrated"])
+def test_a_dense_merge_survives_a_later_swap(calibration):
+    layer, old, update = adapted(lambda _: 0.01 * LOW_RANK, method="absmax")
+    nnx4.merge_lora(layer, method=None)
+    assert distance(layer.kernel[...], old + update) < 1e-6
+    nnx4.quantize_model(layer, calibration=calibration)
+    assert share_kept(values(layer), old, update) == pytest.approx(1, abs=0.1)
+
+
+def test_an_adapter_that_is_not_finite_changes_nothing():
+    model = build(Scanned)
+    nnx4.quantize_model(model)
+    nnx4.add_lora(model, 2, rngs=nnx.Rngs(0))
+    model.layers.up.kernel.lora_b[1, 0, 0] = jnp.inf
+    before = nnx.clone(model)
+    with pytest.raises(ValueError, match="up gives NaN or infinity"):
+        nnx4.merge_lora(model)
+    assert_same_bits(model, before)
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.parametrize("spec", [(None, "model", None), ("data", None, "model")], ids=str)
+def test_sharding_and_metadata_are_kept(kind, spec):
+    mesh = mesh_of(kind)
+    layer = build(lambda rngs: nnx.LinearGeneral(D, (4, 8), rngs=rngs))
+    dense = place(layer.kernel[...], mesh, *spec)
+    layer.kernel.set_value(dense)
+    layer.kernel.set_metadata(out_sharding=spec, tag="attention")
+    metadata = layer.kernel.get_metadata()
+    nnx4.quantize_model(layer)
+    packed = [leaf.sharding for leaf in jax.tree.leaves(layer.kernel.weight)]
+    nnx4.add_lora(layer, 2, rngs=nnx.Rngs(0))
+    layer.kernel.lora_b[...] += 0.01
+    other = nnx.clone(layer)
+    nnx4.merge_lora(layer)
+    assert [leaf.sharding for leaf in jax.tree.leaves(layer.kernel.weight)] == packed
+    nnx4.merge_lora(other, method=None)
+    assert other.kernel[...].sharding.is_equivalent_to(dense.sharding, 3)
+    assert other.kernel.get_metadata() == metadata
+    assert distance(other.kernel[...], dense) < 0.15

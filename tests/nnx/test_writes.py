@@ -1,0 +1,71 @@
+"""A write to a swapped layer is used or refused, and never ignored."""
+
+import pytest
+from flax import nnx
+from zoo import MLP, D, assert_close, assert_same_bits, build, call, normal, twin
+
+import jax_nvfp4 as nvfp4
+from jax_nvfp4 import nnx as nnx4
+
+X, NEW = normal(3, D), normal(D, D, seed=1)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda param: setattr(param, "value", NEW),
+        lambda param: setattr(param, "raw_value", NEW),
+        lambda param: param.set_value(NEW),
+        lambda param: param.__setitem__(..., NEW),
+    ],
+)
+def test_writing_values_is_refused(write):
+    model = build(MLP)
+    nnx4.quantize_model(model)
+    before = nnx.clone(model)
+    with pytest.raises(TypeError, match="set_weight"):
+        write(model.up.kernel)
+    assert_same_bits(model, before)
+
+
+def test_a_new_param_is_used_and_can_be_packed():
+    model, dense = build(MLP), twin(build(MLP))
+    nnx4.quantize_model(model)
+    model.up.kernel, dense.up.kernel = nnx.Param(NEW), nnx.Param(NEW)
+    assert_close(call(model, X), call(dense, X))
+    assert [line.path for line in nnx4.quantize_model(model).swapped] == ["up"]
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_set_weight_keeps_a_tie(swapped):
+    model, weight = build(MLP), nvfp4.quantize(NEW)
+    model.down.kernel = model.up.kernel
+    if swapped:
+        nnx4.quantize_model(model)
+    nnx4.set_weight(model.up, weight)
+    assert model.down.kernel is model.up.kernel
+    assert_close(call(model.down, X), nvfp4.matmul(X, weight, model.down.bias[...]))
+
+
+def test_set_weight_refuses_a_tie_that_it_cannot_keep():
+    model = build(lambda rngs: nnx.Dict(embed=nnx.Embed(D, D, rngs=rngs), head=nnx.Linear(D, D, rngs=rngs)))
+    model.head.kernel = model.embed.embedding
+    with pytest.raises(ValueError, match="tied to Embed"):
+        nnx4.set_weight(model.head, nvfp4.quantize(NEW))
+    assert model.head.kernel is model.embed.embedding
+
+
+def test_unknown_options_are_refused():
+    model = build(MLP)
+    nnx4.quantize_model(model)
+    for options in {"quantize_x": "no"}, {"prepack": "no"}:
+        with pytest.raises(ValueError, match="must be one of"):
+            nnx4.configure(model, **options)
+    with pytest.raises(ValueError, match="must be one of"):
+        model.up.kernel.quantize_x = "no"
+
+
+def test_a_layer_asks_for_its_own_precision():
+    layer = build(lambda rngs: nnx.Linear(D, D, precision="highest", rngs=rngs))
+    nnx4.quantize_model(layer)
+    assert "HIGHEST" in nnx.jit(lambda layer, x: layer(x)).lower(layer, X).as_text()
