@@ -133,6 +133,6 @@ def _keep_expanded_dense(jaxpr: Any, arrays: list[Any], types: list[Any], weight
         for i, operation in certain.items():
             chosen.pop(i).reason = f"it would be dequantized for {operation}"
             del packed[i]
-        if len(certain) == len(expanded):
+        if not certain:
             return
         expanded.clear()

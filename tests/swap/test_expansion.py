@@ -19,6 +19,7 @@ USES = {
     "a slice through a block": ("slice", lambda w, x: x[:, :8] @ w[:8] + x @ w),
     "a lookup across the blocks": ("gather", lambda w, x: x @ w + w[jnp.array([4])]),
     "a cast to integers": ("convert_element_type", lambda w, x: x @ w + (x @ w.astype(jnp.int8))),
+    "a broadcast": ("add", lambda w, x: x @ w + (jnp.broadcast_to(w.T[:, None], (D, 2, D)) + 1)[:, 1, 0]),
     "a result": ("the function's result", lambda w, x: (x @ w, w.T)),
     "a loop that updates it": (
         "scan, which updates it",

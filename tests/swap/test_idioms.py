@@ -56,6 +56,15 @@ IN_PLACE = {
     "by layer, on the second axis": ((D, 3, D), lambda w, x: x @ w[:, 0] @ w[:, 2]),
     "by a traced layer": ((3, D, D), lambda w, x: lax.fori_loop(0, 3, lambda i, x: x @ w[i], x)),
     "by layer and whole": ((3, D, 8), lambda w, x: (x @ w[1], jnp.einsum("td,ldf->tlf", x, w))),
+    "broadcast to the batch": ((D, 8), lambda w, x: x[:, None] @ jnp.broadcast_to(w, (3, D, 8))),
+    "repeated heads": (
+        (2, 8, 6),
+        lambda w, x: jnp.einsum("thd,hdf->thf", x.reshape(3, 4, 8), w.repeat(2, 0)),
+    ),
+    "cond under vmap": (
+        (D, D),
+        lambda w, x: jax.vmap(lambda x: lax.cond(x[0] > 0, lambda: x @ w, lambda: x))(x),
+    ),
     "unstacked": ((2, D, D), lambda w, x: [x @ layer for layer in w]),
     "split along N": ((D, 40), fused_qkv),
     "split along K": ((D, 8), lambda w, x: x[:, :16] @ w[:16] - x[:, 16:] @ w[16:]),
@@ -93,6 +102,23 @@ def test_the_weight_is_packed_and_never_expanded(idiom):
         e for e in eqns if e.primitive.name in ("transpose", "gather") and e.invars[0].aval.dtype == np.uint8
     ]
     assert bool(moved) == (idiom in GATHERED)
+
+
+JOINS = {
+    "along N": lambda ws, x: x @ jnp.concatenate(ws, 1),
+    "along K": lambda ws, x: jnp.concatenate([x, -2 * x], 1) @ jnp.concatenate(ws),
+    "into a stack to scan over": lambda ws, x: lax.scan(lambda x, w: (x @ w, None), x, jnp.stack(ws))[0],
+}
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_weights_that_are_joined_are_packed_together_or_not_at_all(join):
+    def fn(params, x):
+        return JOINS[join](params[:2], x @ params[2])
+
+    params = [normal(D, D, seed=seed) for seed in range(3)]
+    check(fn, params, X)
+    assert [line.path for line in nvfp4.quantize_params(fn, params, X, exclude="0")[1].swapped] == ["2"]
 
 
 LOOKUPS = {

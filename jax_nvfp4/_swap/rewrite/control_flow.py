@@ -17,7 +17,8 @@ from jax import lax
 from jax_nvfp4._swap import walker
 from jax_nvfp4._swap.arguments import split
 from jax_nvfp4._swap.rewrite import sharding
-from jax_nvfp4._swap.rewrite.view import NeedsDenseError, View, is_view
+from jax_nvfp4._swap.rewrite.factors import NeedsDenseError
+from jax_nvfp4._swap.rewrite.view import View, is_view
 from jax_nvfp4._swap.walker import Equation
 
 if TYPE_CHECKING:
@@ -98,7 +99,7 @@ def _next_carry(
 ) -> list[Any]:
     """Views stay out of the carry, where a backward pass would store them once for each step."""
     if changed := [
-        old.source for old, v in zip(first, new, strict=True) if is_view(old) and not old.is_same(v)
+        old.sources[0] for old, v in zip(first, new, strict=True) if is_view(old) and not old.is_same(v)
     ]:
         raise _CarryChanges(*changed)
     values = [None if is_view(old) else value for old, value in zip(first, new, strict=True)]
@@ -117,7 +118,7 @@ def _scan(rewriter: Rewriter, eqn: Equation, operands: list[Any]) -> list[Any]:
         try:
             xs[i] = scanned(x) if is_view(x) else x
         except NeedsDenseError:
-            (xs[i],) = rewriter.expand([x], [eqn.invars[x.source]], "scan")
+            (xs[i],) = rewriter.expand([x], [eqn.invars[x.sources[0]]], "scan")
     passed_on: dict[int, View] = {}
 
     def body(carry: list[Any], step: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -125,7 +126,7 @@ def _scan(rewriter: Rewriter, eqn: Equation, operands: list[Any]) -> list[Any]:
         ys = results[count:]
         for i, y in enumerate(ys):
             if any(view.is_same(y) for view in filter(is_view, step)):
-                passed_on[i], ys[i] = operands[y.source], None
+                passed_on[i], ys[i] = operands[y.sources[0]], None
         return _next_carry(rewriter, first, results[:count], atoms[:count]), rewriter.expand(
             ys, atoms[count:], "a scan's result"
         )

@@ -16,14 +16,15 @@ from jax_nvfp4._format.partition_spec import mesh_axes
 from jax_nvfp4._format.validation import FLOAT_DTYPES
 from jax_nvfp4._swap.reshaping import explicit_spec
 from jax_nvfp4._swap.rewrite import sharding
-from jax_nvfp4._swap.rewrite.view import NeedsDenseError, View, size_of
+from jax_nvfp4._swap.rewrite.factors import Index, NeedsDenseError, size_of
+from jax_nvfp4._swap.rewrite.view import View, is_view
 from jax_nvfp4._swap.walker import Equation, bind
 
 
 def follow(eqn: Equation, operands: Sequence[Any]) -> list[View]:
-    """Applies an equation whose first operand is a view, or raises `NeedsDenseError`."""
+    """Applies an equation to views and to the indices that go with them, or raises `NeedsDenseError`."""
     rule = _RULES.get(eqn.primitive.name)
-    if rule is None or not isinstance(operands[0], View):
+    if rule is None or not any(map(is_view, operands)):
         raise NeedsDenseError
     results = rule(eqn, *operands)
     return results if eqn.primitive.multiple_results else [results]
@@ -42,12 +43,45 @@ def _cast(eqn: Equation, view: View) -> View:
 
 
 def _reshape(eqn: Equation, view: View, *_: Any) -> View:
-    """Also serves `squeeze`, and a broadcast that only adds axes of size 1."""
+    """Also serves `squeeze`."""
     shape = eqn.outvars[0].aval.shape
-    if not all(isinstance(size, int) for size in shape) or math.prod(shape) != math.prod(view.shape):
+    if not all(isinstance(size, int) for size in shape):
         raise NeedsDenseError
     order = eqn.params.get("dimensions") if eqn.primitive.name == "reshape" else None
     return (view if order is None else view.transpose(order)).reshape(shape)
+
+
+def _broadcast(eqn: Equation, view: View, *_: Any) -> View:
+    given = dict(zip(eqn.params["broadcast_dimensions"], view.axes, strict=True))
+    sizes = [1 if given.get(axis) else size for axis, size in enumerate(eqn.outvars[0].aval.shape)]
+    return view.replace(
+        axes=tuple(given.get(i) or new for i, new in enumerate(view.new_axes(sizes, Index.NOTHING)))
+    )
+
+
+def _select(eqn: Equation, which: Any, first: Any, *others: Any) -> View:
+    """`vmap` turns a `cond` into a choice between each operand and its own `stop_gradient`."""
+    if any(case is not first for case in others):
+        raise NeedsDenseError
+    return first
+
+
+def _join(eqn: Equation, *views: Any) -> View:
+    """Stacks or concatenates weights that are packed alike, by copying their packed bytes."""
+    if not all(map(is_view, views)):
+        raise NeedsDenseError
+    views = tuple(view.reshape(view.shape) for view in views)
+    if len({(view.axes, view.casts, jax.tree.structure(view.stored)) for view in views}) > 1:
+        raise NeedsDenseError
+    view, axis = views[0], eqn.params["axis" if eqn.primitive.name == "stack" else "dimension"]
+    if view.stored is not None:
+        parts = (part.with_rows_shape(view.rows_shape).stored for part in views)
+        view = view.replace(stored=jax.tree.map(lambda *leaves: jnp.stack(leaves), *parts))
+    if eqn.primitive.name == "stack":
+        view = view.replace(axes=(*view.axes[:axis], (), *view.axes[axis:]))
+    (new,) = view.new_axes([len(views)])
+    sources = tuple(source for part in views for source in part.sources)
+    return view.with_axis(axis, (*new, *view.axes[axis])).replace(sources=sources, k_shards=())
 
 
 def _slice(eqn: Equation, view: View) -> View:
@@ -102,7 +136,7 @@ def _gather(eqn: Equation, view: View, indices: Any) -> View:
     if any(sizes[axis] != 1 for axis in indexed) or _fills_with_a_number(eqn):
         raise NeedsDenseError
     factors, shape = [f for axis in indexed for f in view.axes[axis]], eqn.invars[1].aval.shape[:-1]
-    new = iter(view.new_factors(shape))
+    new = iter(view.new_axes(shape))
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     kept = (() if axis in indexed else view.axes[axis] for axis in range(len(sizes)) if axis not in dropped)
     axes = tuple(next(kept if i in numbers.offset_dims else new) for i in range(eqn.outvars[0].aval.ndim))
@@ -158,7 +192,10 @@ _RULES: dict[str, Callable[..., Any]] = {
     "transpose": lambda eqn, view: view.transpose(eqn.params["permutation"]),
     "reshape": _reshape,
     "squeeze": _reshape,
-    "broadcast_in_dim": _reshape,
+    "broadcast_in_dim": _broadcast,
+    "select_n": _select,
+    "concatenate": _join,
+    "stack": _join,
     "slice": _slice,
     "dynamic_slice": _dynamic_slice,
     "split": _split,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
-from jax_nvfp4._swap.rewrite.view import Axis
+from jax_nvfp4._swap.rewrite.factors import Axis
 
 # Neighbouring factors of a dense array: the stride of the fastest, and the end of the slowest.
 Span = tuple[int, int]

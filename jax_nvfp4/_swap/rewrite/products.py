@@ -12,7 +12,8 @@ from jax import lax
 
 from jax_nvfp4._format.validation import FLOAT_DTYPES
 from jax_nvfp4._swap.reshaping import rearrange, resharded
-from jax_nvfp4._swap.rewrite.view import Axis, NeedsDenseError, View, size_of, sizes_of
+from jax_nvfp4._swap.rewrite.factors import Axis, NeedsDenseError, size_of, sizes_of
+from jax_nvfp4._swap.rewrite.view import View
 from jax_nvfp4._swap.walker import Equation
 
 PRODUCTS = ("dot_general", "ragged_dot_general")
@@ -51,6 +52,7 @@ def check(eqn: Equation, view: View, side: int) -> None:
         possible &= side == 1 and eqn.params["group_offset"] is None and len(roles.batch) == 1
         possible &= not rows.batch and rows.free == tuple(ragged.lhs_ragged_dimensions)
         possible &= view.stored is None or set(summed) == set(view.k_factors)
+    possible &= set(view.repeats) <= set(factors_of(view, () if ragged else roles.batch))
     if not possible or not set(view.k_factors) <= set(summed):
         raise NeedsDenseError
 
@@ -58,7 +60,7 @@ def check(eqn: Equation, view: View, side: int) -> None:
 def takes_bias(eqn: Equation, view: View, side: int) -> bool:
     """Says whether one call gives the whole sum, so that a bias can go into it."""
     summed = factors_of(view, Roles.of(eqn, side).contracting)
-    return eqn.primitive.name == "dot_general" and set(summed) == set(view.k_factors)
+    return eqn.primitive.name == "dot_general" and set(summed) == set(view.k_factors) and not view.repeats
 
 
 def row_axes(eqn: Equation, side: int) -> range:
@@ -110,6 +112,10 @@ def multiply(
             return matrix.matmul(x, bias, np.dtype(np.float32) if summed else dtype)
 
         matrices = _matrices(view, [factor for (factor,) in stack], list(map(size_of, stack)), size_of(n))
+        rows = [
+            *((factor,) for factor in view.repeats),
+            *rows,
+        ]  # A broadcast weight is one matrix for them all.
         x = rearrange(x, x_labels, [*stack, *rows, view.k_factors], sizes)
         y = _map_over_stack(product, len(stack), matrices, x, bias)
     if summed:

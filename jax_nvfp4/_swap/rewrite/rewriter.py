@@ -13,8 +13,9 @@ from jax_nvfp4._swap import walker
 from jax_nvfp4._swap.reshaping import resharded
 from jax_nvfp4._swap.rewrite import control_flow, derivatives, products
 from jax_nvfp4._swap.rewrite.epilogue import Dataflow, Epilogue
+from jax_nvfp4._swap.rewrite.factors import NeedsDenseError
 from jax_nvfp4._swap.rewrite.following import follow, is_lookup
-from jax_nvfp4._swap.rewrite.view import NeedsDenseError, View, is_view
+from jax_nvfp4._swap.rewrite.view import View, is_view
 from jax_nvfp4._swap.walker import Equation
 
 TWO_WEIGHTS = "a dot_general with another packed weight"
@@ -63,7 +64,7 @@ class Rewriter:
         """Dequantizes the views among `values`, to the types of `atoms`."""
         for view in filter(is_view, values):
             if view.row_factors and not view.gathered:  # A single row is a lookup too.
-                self.expanded.setdefault(view.source, operation)
+                self._record(view, operation)
         pairs = zip(values, atoms, strict=True)
         return [resharded(value.dense(), atom.aval) if is_view(value) else value for value, atom in pairs]
 
@@ -104,8 +105,18 @@ class Rewriter:
     def _call(self, eqn: Equation, operands: list[Any]) -> list[Any]:
         """Numbers the views by their position, so that layers that share a `jit` still share its trace."""
         inner = Rewriter()
-        numbered = [value.replace(source=i) if is_view(value) else value for i, value in enumerate(operands)]
+        numbered = [
+            value.replace(sources=(i,)) if is_view(value) else value for i, value in enumerate(operands)
+        ]
         results = _CALL_RULES[eqn.primitive.name](inner, eqn, numbered)
         for position, operation in inner.expanded.items():
-            self.expanded.setdefault(operands[position].source, operation)
-        return [v.replace(source=operands[v.source].source) if isinstance(v, View) else v for v in results]
+            self._record(operands[position], operation)
+
+        def restored(view: View) -> View:
+            return view.replace(sources=tuple(source for i in view.sources for source in operands[i].sources))
+
+        return [restored(value) if is_view(value) else value for value in results]
+
+    def _record(self, view: View, operation: str) -> None:
+        for source in view.sources:
+            self.expanded.setdefault(source, operation)

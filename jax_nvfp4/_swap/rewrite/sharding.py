@@ -13,7 +13,8 @@ from jax_nvfp4._format.array import BLOCK_SIZE
 from jax_nvfp4._format.partition_spec import mesh_axes
 from jax_nvfp4._primitive.operation import same_variance
 from jax_nvfp4._swap.reshaping import explicit_part
-from jax_nvfp4._swap.rewrite.view import NeedsDenseError, View, size_of
+from jax_nvfp4._swap.rewrite.factors import Index, NeedsDenseError, size_of
+from jax_nvfp4._swap.rewrite.view import View
 from jax_nvfp4._swap.walker import Equation
 
 
@@ -32,8 +33,12 @@ def placed(view: View, target: Any, place: Callable[[Any, Any], Any]) -> View:
     ends = list(itertools.accumulate(shape, operator.mul))
     entries: list[Any] = [() for _ in range(len(shape) + 1)]
     for axis, entry in zip(view.axes, target.spec, strict=False):
-        if axis and entry is not None:
-            i = len(shape) if axis[0].blocked else sum(end <= view.rows_before(axis[0]) for end in ends)
+        if axis and axis[0].index is not Index.NOTHING and entry is not None:
+            i = (
+                len(shape)
+                if axis[0].index is Index.K
+                else sum(end <= view.rows_before(axis[0]) for end in ends)
+            )
             free = PartitionSpec.UNCONSTRAINED in (entry, entries[i])
             entries[i] = PartitionSpec.UNCONSTRAINED if free else (*entries[i], *mesh_axes(entry))
     pieces = (*shape, 1 if k % BLOCK_SIZE else k // BLOCK_SIZE)
@@ -54,10 +59,10 @@ def sharded(view: View, spec: PartitionSpec, shape: Sequence[int], mesh: Any) ->
         if shape[axis] != view.shape[axis]:
             view, factor = view.leading(axis)
             shards = view.shape[axis] // shape[axis]
-            if factor.size % shards:
+            if factor.size % shards or factor.index is Index.NOTHING:
                 raise NeedsDenseError
             split[factor] = entry, factor.size // shards
-    rows, along_k = [factor for factor in split if not factor.blocked], None
+    rows, along_k = [factor for factor in split if factor.index is Index.ROWS], None
     view, axes = view.isolated(rows)
     for factor in split.keys() - rows:
         along_k, size = split[factor]
@@ -87,8 +92,10 @@ def all_gather(eqn: Equation, view: View) -> View:
     if not eqn.params["tiled"]:
         view = view.replace(axes=(*view.axes[:axis], (), *view.axes[axis:]))
     # Only the shards of one matrix have the same row scales. Others stay separate rows, and are summed later.
-    blocked = view.k_shards == mesh_axes(eqn.params["axis_name"]) and any(f.blocked for f in view.axes[axis])
-    (new,) = view.new_factors([count], blocked)
+    blocked = view.k_shards == mesh_axes(eqn.params["axis_name"]) and any(
+        f.index is Index.K for f in view.axes[axis]
+    )
+    (new,) = view.new_axes([count], Index.K if blocked else Index.ROWS)
     if blocked:
         view = view.map_k(lambda leaf, _: gather(leaf, leaf.ndim - 1, True)).replace(k_shards=())
     else:

@@ -9,9 +9,10 @@ from jax_nvfp4._swap import walker
 from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
 from jax_nvfp4._swap.rewrite import products, sharding
 from jax_nvfp4._swap.rewrite.control_flow import scanned
+from jax_nvfp4._swap.rewrite.factors import NeedsDenseError
 from jax_nvfp4._swap.rewrite.following import follow, is_lookup
 from jax_nvfp4._swap.rewrite.layouts import Use, layout_for, spans_of
-from jax_nvfp4._swap.rewrite.view import NeedsDenseError, View, is_view
+from jax_nvfp4._swap.rewrite.view import View, is_view
 from jax_nvfp4._swap.walker import Equation
 
 _TOP_K = ("top_k", "approx_top_k")
@@ -25,7 +26,7 @@ class Uses:
         products: How each product uses it.
         lookups: The same for each gather, as if a row were contracted.
         ragged: How many of the products are `ragged_dot`s.
-        gathered: Whether a product is by matrices that were gathered from it.
+        copied: Whether a product is by matrices that were gathered from it, or joined with others.
         feeds_top_k: Whether a product's result reaches `top_k` with no other product between.
         other: The first operation that reads its values otherwise.
     """
@@ -33,7 +34,7 @@ class Uses:
     products: list[Use] = dataclasses.field(default_factory=list)
     lookups: list[Use] = dataclasses.field(default_factory=list)
     ragged: int = 0
-    gathered: bool = False
+    copied: bool = False
     feeds_top_k: bool = False
     other: str | None = None
 
@@ -48,7 +49,7 @@ class Uses:
     def has_fixed_matrices(self, size: int) -> bool:
         """Says whether every product takes one matrix, or every one a stack of experts."""
         columns = {spans_of(use.free, size) for use in self.products}
-        return len(columns) == 1 and not self.gathered and self.ragged in (0, len(self.products))
+        return len(columns) == 1 and not self.copied and self.ragged in (0, len(self.products))
 
 
 def survey(jaxpr: Any, weights: Iterable[int]) -> dict[int, Uses]:
@@ -79,7 +80,7 @@ class _Survey:
         if name in ("scan", "while", "cond", "shard_map"):
             return getattr(self, f"_{name}")(eqn, operands)
         with contextlib.suppress(NeedsDenseError):
-            views = follow(eqn, [operands[0], *[None] * (len(operands) - 1)] if operands else [None])
+            views = follow(eqn, [value if is_view(value) else None for value in operands])
             if name == "gather":
                 self._look_up(eqn, operands[0])
             return [None] if is_lookup(eqn) else views
@@ -89,8 +90,8 @@ class _Survey:
         return [None if name in (*_TOP_K, "conv_general_dilated") else sources] * len(eqn.outvars)
 
     def _read(self, operation: str, values: Sequence[Any]) -> frozenset[int]:
-        for view in filter(is_view, values):
-            self._uses[view.source].other = self._uses[view.source].other or operation
+        for uses in (self._uses[source] for view in filter(is_view, values) for source in view.sources):
+            uses.other = uses.other or operation
         return frozenset().union(*(value for value in values if isinstance(value, frozenset)))
 
     def _multiply(self, eqn: Equation, operands: list[Any]) -> Iterable[int]:
@@ -101,17 +102,24 @@ class _Survey:
                 except NeedsDenseError:
                     self._read(f"a {eqn.primitive.name} that the kernels cannot compute", [view])
                     continue
-                roles, uses = products.Roles.of(eqn, side), self._uses[view.source]
-                groups = roles.contracting, roles.batch, roles.free
-                uses.products.append(Use(*(products.factors_of(view, axes) for axes in groups)))
-                uses.ragged += eqn.primitive.name == "ragged_dot_general"
-                uses.gathered |= view.gathered
-                yield view.source
+                roles = products.Roles.of(eqn, side)
+                use = Use(
+                    *(
+                        products.factors_of(view, axes)
+                        for axes in (roles.contracting, roles.batch, roles.free)
+                    )
+                )
+                for source in view.sources:
+                    self._uses[source].products.append(use)
+                    self._uses[source].ragged += eqn.primitive.name == "ragged_dot_general"
+                    self._uses[source].copied |= view.gathered or len(view.sources) > 1
+                    yield source
 
     def _look_up(self, eqn: Equation, view: View) -> None:
         whole = [axis for axis, size in zip(view.axes, eqn.params["slice_sizes"], strict=True) if size != 1]
         row = whole[-1] if whole else ()
-        self._uses[view.source].lookups.append(Use(row, (), tuple(f for f in view.factors if f not in row)))
+        for source in view.sources:
+            self._uses[source].lookups.append(Use(row, (), tuple(f for f in view.factors if f not in row)))
 
     def _scan(self, eqn: Equation, operands: list[Any]) -> list[Any]:
         constants, carry, xs = walker.scan_operands(eqn, operands)

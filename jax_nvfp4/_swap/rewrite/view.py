@@ -1,8 +1,6 @@
 """A weight as the model sees it after casts, transposes, reshapes and slices, over bytes that stay packed.
 
-The stored values form one row-major array: rows of K. A *factor* is one digit of the index into the rows or
-into K, and each axis of a view is a sequence of factors. Transposes and reshapes only regroup factors. Slices
-and gathers also act on the stored arrays, along one factor.
+Slices and gathers act on the stored arrays, along one factor. Nothing else touches them.
 
 The survey follows dense weights with the same views. They store nothing, and their factors are digits of the
 index into the dense array.
@@ -13,9 +11,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -26,31 +23,18 @@ from jax import lax
 from jax_nvfp4._format.array import BLOCK_SIZE
 from jax_nvfp4._swap.layout import Layout
 from jax_nvfp4._swap.reshaping import rearrange, reshape
-
-
-class NeedsDenseError(Exception):
-    """An operation has no form on packed bytes."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Factor:
-    """One digit of an index.
-
-    Attributes:
-        size: How many values it takes now.
-        stride, end: The index's step for this digit, and for the next slower one. Slicing changes neither.
-        blocked: Whether the index is that of K.
-    """
-
-    size: int
-    stride: int
-    end: int
-    blocked: bool = False
-
-
-Axis = tuple[Factor, ...]
-
-_PAST_ANY_INDEX = 2**64
+from jax_nvfp4._swap.rewrite.factors import (
+    Axis,
+    Factor,
+    Index,
+    NeedsDenseError,
+    axes_of,
+    coalesced,
+    digits_of,
+    regrouped,
+    size_of,
+    sizes_of,
+)
 
 _static = functools.partial(dataclasses.field, metadata={"static": True})
 
@@ -63,29 +47,36 @@ class View:
     Attributes:
         stored: The `Rows` that it reads, or `None` in the survey.
         axes: The factors of each axis, the slowest first.
-        source: Which operand of the enclosing computation it comes from.
+        sources: The operand of the enclosing computation that it comes from, or several that were joined.
         casts: The dtypes that the values have been converted to, in order.
         gathered: Whether a gather made it, so that expanding it costs no more than the dense gather would.
         k_shards: The mesh axes over which `shard_map` has split K, if their devices hold the same rows.
+        next_stride: That of a factor that is added. It is past every factor that this view has ever had.
     """
 
     stored: Any
     axes: tuple[Axis, ...] = _static()
-    source: int = _static()
+    sources: tuple[int, ...] = _static()
     casts: tuple[np.dtype, ...] = _static(default=())
     gathered: bool = _static(default=False)
     k_shards: tuple[Any, ...] = _static(default=())
+    next_stride: int = _static(default=2**64)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "next_stride", max([self.next_stride, *(f.end for f in self.factors)]))
 
     @classmethod
     def of_dense(cls, shape: Sequence[int], source: int) -> View:
-        return cls(None, _axes(shape, blocked=False), source)
+        return cls(None, axes_of(shape, Index.ROWS), (source,))
 
     @classmethod
     def of_folded(cls, stored: Any, layout: Layout, folded_shape: Sequence[int], source: int) -> View:
         sizes, order = layout.unfolding(folded_shape)
         rows = len(sizes) - len(layout.contracting)
-        axes = (*_axes(sizes[:rows], blocked=False), *_axes(sizes[rows:], blocked=True))
-        return cls(stored, tuple(axes[i] for i in order), source).reshape(layout.unfolded_shape(folded_shape))
+        axes = (*axes_of(sizes[:rows], Index.ROWS), *axes_of(sizes[rows:], Index.K))
+        return cls(stored, tuple(axes[i] for i in order), (source,)).reshape(
+            layout.unfolded_shape(folded_shape)
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -97,36 +88,30 @@ class View:
 
     @property
     def row_factors(self) -> Axis:
-        return _in_stored_order(factor for factor in self.factors if not factor.blocked)
+        return digits_of(Index.ROWS, self.factors)
 
     @property
     def k_factors(self) -> Axis:
-        return _in_stored_order(factor for factor in self.factors if factor.blocked)
+        return digits_of(Index.K, self.factors)
+
+    @property
+    def repeats(self) -> Axis:
+        return digits_of(Index.NOTHING, self.factors)
 
     def replace(self, **changes: Any) -> View:
         return dataclasses.replace(self, **changes)
 
     def is_same(self, other: Any) -> bool:
         """Says whether `other`, which was computed from this view or from other sources, is this view."""
-        if not isinstance(other, View) or (other.source, other.casts) != (self.source, self.casts):
+        if not isinstance(other, View) or (other.sources, other.casts) != (self.sources, self.casts):
             return False
-        return list(map(_coalesced, self.axes)) == list(map(_coalesced, other.axes))
+        return list(map(coalesced, self.axes)) == list(map(coalesced, other.axes))
 
     def transpose(self, permutation: Sequence[int]) -> View:
         return self.replace(axes=tuple(self.axes[i] for i in permutation))
 
     def reshape(self, shape: Sequence[int]) -> View:
-        left, axes = list(_coalesced(factor for factor in self.factors if factor.size != 1)), []
-        for size in shape:
-            axis: Axis = ()
-            while (needed := size // size_of(axis)) != 1:
-                factor = left.pop(0)
-                if needed % factor.size:
-                    factor, rest = _split(factor, needed)
-                    left.insert(0, rest)
-                axis += (factor,)
-            axes.append(axis)
-        return self.replace(axes=tuple(axes))
+        return self.replace(axes=regrouped(self.factors, shape))
 
     def map(self, f: Callable[[Any], Any]) -> View:
         """Applies an operation that changes no value, such as a copy, to each stored array."""
@@ -134,7 +119,7 @@ class View:
 
     def leading(self, axis: int) -> tuple[View, Factor]:
         """Returns the slowest factor of an axis, made as large as it can be, and a view that has it."""
-        view = self.with_axis(axis, _coalesced(factor for factor in self.axes[axis] if factor.size != 1))
+        view = self.with_axis(axis, coalesced(self.axes[axis]))
         return view, view.axes[axis][0]
 
     def resized(self, factor: Factor, size: int | None) -> View:
@@ -143,9 +128,9 @@ class View:
         axes = (sum((new if f == factor else (f,) for f in axis), ()) for axis in self.axes)
         return self.replace(axes=tuple(axes))
 
-    def new_factors(self, shape: Sequence[int], blocked: bool = False) -> tuple[Axis, ...]:
-        """Makes axes that are slower than all of this view's, for what a gather puts in front."""
-        return _axes(shape, blocked, max([_PAST_ANY_INDEX, *(f.end for f in self.factors)]))
+    def new_axes(self, shape: Sequence[int], index: Index = Index.ROWS) -> tuple[Axis, ...]:
+        """Makes axes that are slower than all of this view's."""
+        return axes_of(shape, index, self.next_stride)
 
     def isolated(self, factors: Sequence[Factor]) -> tuple[View, list[int]]:
         """Reshapes the stored arrays so that each of these row factors is an axis, and returns which."""
@@ -161,7 +146,7 @@ class View:
 
     def fronted(self, factors: Sequence[Factor], shape: Sequence[int]) -> Any:
         """Returns the stored arrays with these row factors in front, where they take this shape."""
-        if any(factor.blocked for factor in factors):
+        if any(factor.index is not Index.ROWS for factor in factors):
             raise NeedsDenseError
         view, axes = self.isolated(factors)
         moved = view.map(lambda leaf: jnp.moveaxis(leaf, axes, range(len(axes))))
@@ -211,18 +196,23 @@ class View:
 
     def dense(self) -> jax.Array:
         """Dequantizes what the view holds."""
-        source = [self.row_factors, self.k_factors]
-        values = rearrange(self.stored.dequantize(), source, self.axes, sizes_of(self.factors))
+        sizes, stored = sizes_of(self.factors), [self.row_factors, self.k_factors]
+        values = self.stored.dequantize()
+        if self.repeats:
+            stored.insert(0, self.repeats)
+            values = lax.broadcast(values, [size_of(self.repeats)])
+        values = rearrange(values, stored, self.axes, sizes)
         return functools.reduce(lambda values, dtype: values.astype(dtype), self.casts, values)
 
     def _window(self, factor: Factor, start: Any, size: int) -> View:
-        if factor.blocked:
+        view = self
+        if factor.index is Index.K:
             step = self.k_step(factor, *((start, size) if isinstance(start, int) else (1,)))
             start = (
                 start if isinstance(start, int) else jnp.clip(start, 0, factor.size - size).astype(np.int32)
             )
             view = self.map_k(lambda leaf, unit: _cut(leaf, -1, start * step // unit, size * step // unit))
-        else:
+        elif factor.index is Index.ROWS:
             view, (axis,) = self.isolated([factor])
             view = view.map(lambda leaf: _cut(leaf, axis, start, size))
         view = view if isinstance(start, int) else view.replace(k_shards=())
@@ -236,53 +226,8 @@ def is_view(value: Any) -> bool:
     return isinstance(value, View)
 
 
-def size_of(factors: Iterable[Factor]) -> int:
-    return math.prod(factor.size for factor in factors)
-
-
-def sizes_of(factors: Iterable[Factor]) -> dict[Any, Any]:
-    return {factor: factor.size for factor in factors}
-
-
-def _axes(shape: Sequence[int], blocked: bool, unit: int = 1) -> tuple[Axis, ...]:
-    if not all(isinstance(size, int) and size for size in shape):
-        raise NeedsDenseError
-    strides = (unit * math.prod(shape[i + 1 :]) for i in range(len(shape)))
-    return tuple(
-        () if size == 1 else (Factor(size, stride, size * stride, blocked),)
-        for size, stride in zip(shape, strides, strict=True)
-    )
-
-
 def _cut(array: jax.Array, axis: int, start: Any, size: int) -> jax.Array:
     axis %= array.ndim
     if isinstance(start, int):
         return lax.slice_in_dim(array, start, start + size, axis=axis)
     return lax.dynamic_slice_in_dim(array, start, size, axis, allow_negative_indices=False)
-
-
-def _in_stored_order(factors: Iterable[Factor]) -> Axis:
-    return tuple(sorted(factors, key=lambda factor: -factor.stride))
-
-
-def _split(factor: Factor, size: int) -> tuple[Factor, Factor]:
-    """Splits a factor into a slower one of this size, and the rest."""
-    if factor.size % size:
-        raise NeedsDenseError
-    minor = factor.size // size
-    middle = factor.stride * minor
-    return Factor(size, middle, factor.end, factor.blocked), Factor(
-        minor, factor.stride, middle, factor.blocked
-    )
-
-
-def _coalesced(factors: Iterable[Factor]) -> Axis:
-    """Merges neighbours that are also neighbours in storage."""
-    merged: list[Factor] = []
-    for factor in factors:
-        is_whole = factor.end == factor.stride * factor.size
-        if is_whole and merged and (merged[-1].stride, merged[-1].blocked) == (factor.end, factor.blocked):
-            slower = merged.pop()
-            factor = Factor(slower.size * factor.size, factor.stride, slower.end, factor.blocked)
-        merged.append(factor)
-    return tuple(merged)
