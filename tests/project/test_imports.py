@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import jax_nvfp4
+from jax_nvfp4._backends import table
 
 PACKAGE = Path(jax_nvfp4.__file__).parent
 # A part imports only from its own level and from those before it.
@@ -48,6 +49,18 @@ def test_imports_run_one_way():
         (part, other) for part in graph for other in graph[part] if LEVEL_OF[other] > LEVEL_OF[part]
     ] == []
     graphlib.TopologicalSorter(graph).prepare()  # Raises on a cycle.
+
+
+def test_no_file_branches_on_an_implementations_name():
+    names = {*table.BACKENDS, *table.CODECS}
+    assert {f"{name}.py" for name in names} <= {file.name for file in (PACKAGE / "_backends").iterdir()}
+    assert [
+        (file.name, node.lineno)
+        for file in PACKAGE.rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(node, ast.Compare | ast.MatchValue)
+        and any(isinstance(part, ast.Constant) and part.value in names for part in ast.walk(node))
+    ] == []
 
 
 def test_importing_loads_no_extra_and_starts_no_backend():
