@@ -24,7 +24,8 @@ from flax import nnx
 from benchmarks import results, timing
 from jax_nvfp4 import models
 from jax_nvfp4.checkpoint._folder import read_json
-from jax_nvfp4.models._generate import Sampling, chunk_prompts, programs_of, steps_per_call
+from jax_nvfp4.models._programs import Request, programs_of, steps_per_call
+from jax_nvfp4.models._sampling import Sampling
 from jax_nvfp4.nnx import quantize_model
 
 LLAMA_8B = {
@@ -67,12 +68,12 @@ class _Contender:
     also_cublas: bool = False
 
     def __post_init__(self) -> None:
-        programs, self.weights = programs_of(self.model, Sampling())
-        pieces, padding, capacity = chunk_prompts(self.prompt, self.new_tokens, self.model.config)
-        self.inputs = self.weights, pieces, padding, jax.random.key(0)
-        prefill = programs.prefill.lower(*self.inputs, capacity)
+        programs, self.weights = programs_of(self.model)
+        request = Request.of([self.prompt], self.new_tokens, Sampling(), self.model.config)
+        self.inputs = self.weights, jax.device_put(request), None
+        prefill = programs.prefill.lower(*self.inputs)
         self.prefill = self.pool.submit(prefill.compile)
-        step = programs.advance.lower(self.weights, prefill.out_info[0], steps_per_call())
+        step = programs.advance.lower(self.weights, prefill.out_info[0], True)
         self.steps = {"default": self.pool.submit(step.compile)}
         if self.also_cublas:
             self.steps["cublas"] = self.pool.submit(step.compile, timing.CUBLAS)

@@ -1,15 +1,19 @@
 """Helpers for the tests of decoders."""
 
+import contextlib
 import json
+from pathlib import Path
 
 import folders
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from safetensors.numpy import load_file
 
 from jax_nvfp4 import models
 
+FAMILIES = Path(__file__).parent / "data" / "families"
 LLAMA = {
     "model_type": "llama",
     "vocab_size": 64,
@@ -18,6 +22,22 @@ LLAMA = {
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
+}
+# Changes to LLAMA that give each other kind of cache.
+SLIDING = {"model_type": "mistral", "sliding_window": 7}
+DELTA_NET = {
+    "model_type": "qwen3_5_text",
+    "head_dim": 16,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+LONGROPE = {
+    "model_type": "phi3",
+    "original_max_position_embeddings": 30,
+    "rope_scaling": {"type": "longrope", "short_factor": [1] * 8, "long_factor": [5] * 8},
 }
 
 
@@ -64,3 +84,33 @@ def write_byte_fallback_tokenizer(folder):
     }
     (folder / "tokenizer.json").write_text(json.dumps(definition))
     return folder
+
+
+def expected(family):
+    return load_file(FAMILIES / family / "expected.safetensors")
+
+
+def greedy(model, prompts, count, **options):
+    with jax.default_matmul_precision("highest"):
+        return models.generate(model, prompts, count, stop_tokens=(), **options)
+
+
+def assert_greedy(model, prompts, tokens):
+    """Checks each new token against a pass with no cache over the sequence before it."""
+    sequences = [
+        [*prompt, *new[:i]] for prompt, new in zip(prompts, tokens, strict=True) for i in range(len(new))
+    ]
+    lengths = np.array([len(sequence) for sequence in sequences])
+    ids = np.array([np.pad(sequence, (0, lengths.max() - len(sequence))) for sequence in sequences])
+    scores = np.asarray(logits(model, ids, np.arange(ids.shape[1]) < lengths[:, None]))
+    np.testing.assert_array_equal(np.ravel(tokens), scores[np.arange(len(ids)), lengths - 1].argmax(-1))
+
+
+@contextlib.contextmanager
+def strict_modes():
+    with (
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+        jax.transfer_guard("disallow"),
+    ):
+        yield

@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 from jax_nvfp4._format.specification import METHODS
@@ -25,6 +26,27 @@ def _gigabytes(text: str) -> int:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of gigabytes") from None
 
 
+def _add_generation_options(add: Callable[..., object]) -> None:
+    add("model", metavar="MODEL", help=_MODEL)
+    add("--system", metavar="TEXT", help="a system message")
+    add("--max-new-tokens", type=_count, default=256, metavar="N", help="default: %(default)s")
+    add("--stop", action="append", default=[], metavar="TEXT", help="end the answer before this; repeatable")
+    add("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
+    add("--top-k", type=_count, metavar="K", help="sample from the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="sample from the likeliest tokens that sum to P")
+    add("--min-p", type=float, metavar="P", help="sample from tokens at least P times as likely as the best")
+    add("--repetition-penalty", type=float, metavar="R", help="above 1, makes earlier tokens less likely")
+    add("--seed", type=int, default=0, metavar="N")
+    add(
+        "--no-generation-config",
+        action="store_true",
+        help="ignore the sampling settings of the model's generation_config.json, which are the defaults",
+    )
+    add("--dtype", choices=_DTYPES, help="of activations; default: the model's")
+    add("--method", choices=METHODS, default="mse", help="how to swap a dense model; default: %(default)s")
+    add("--no-swap", action="store_true", help="run a dense model as it is, for comparison")
+
+
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="jax-nvfp4", description="Run, write and evaluate NVFP4 models in JAX."
@@ -35,20 +57,11 @@ def parser() -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
 
     add = command("generate", "answer a prompt, after swapping a dense model's layers for NVFP4").add_argument
-    add("model", metavar="MODEL", help=_MODEL)
     add("--prompt", required=True, metavar="TEXT")
-    add("--system", metavar="TEXT", help="a system message")
     add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
-    add("--max-new-tokens", type=_count, default=256, metavar="N", help="default: %(default)s")
-    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, always the likeliest token")
-    add("--top-k", type=_count, metavar="K", help="sample from the K likeliest tokens")
-    add(
-        "--top-p", type=float, default=1.0, metavar="P", help="sample from the likeliest tokens that sum to P"
-    )
-    add("--seed", type=int, default=0, metavar="N")
-    add("--dtype", choices=_DTYPES, help="of activations; default: the model's")
-    add("--method", choices=METHODS, default="mse", help="how to swap a dense model; default: %(default)s")
-    add("--no-swap", action="store_true", help="run a dense model as it is, for comparison")
+    _add_generation_options(add)
+
+    _add_generation_options(command("chat", "answer each line of standard input in turn").add_argument)
 
     add = command("quantize", "write a dense model as an NVFP4 folder").add_argument
     add("model", metavar="MODEL", help=_MODEL)

@@ -1,5 +1,6 @@
 """An NNX decoder for several model families, with loading, generation, evaluation and saving."""
 
+from jax_nvfp4.models._chat import Chat
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._convert import quantize_checkpoint
 from jax_nvfp4.models._decoder import Cache, Decoder
@@ -12,6 +13,7 @@ from jax_nvfp4.models._tokenizer import Tokenizer
 
 __all__ = [
     "Cache",
+    "Chat",
     "Config",
     "Decoder",
     "Evaluation",

@@ -1,7 +1,8 @@
-"""Causal grouped-query attention."""
+"""Causal grouped-query attention, with or without a sliding window, and its cache."""
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ from jax_nvfp4.models._builder import Builder, Projections
 from jax_nvfp4.models._rope import Rope
 from jax_nvfp4.models._step import Step
 
+_QUERY_BLOCK = 256
+
 
 @dataclasses.dataclass(frozen=True)
 class AttentionSpec:
@@ -18,6 +21,7 @@ class AttentionSpec:
 
     Attributes:
         scale: Multiplies the scores.
+        window: How many tokens a query sees, its own included. `None` for all.
         qk_norm: Whether each head's query and key are normalized before RoPE.
     """
 
@@ -26,13 +30,18 @@ class AttentionSpec:
     head_dim: int
     rope: Rope
     scale: float
+    window: int | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
 
     def empty_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> jax.Array:
-        """Returns `[B, 2 x KV heads, capacity, D]`: keys, then values, so that one kernel appends both."""
-        return jnp.zeros((batch, 2 * self.num_kv_heads, capacity, self.head_dim), dtype)
+        """Returns `[B, 2 x KV heads, capacity, D]`: keys, then values, so that one kernel appends both.
+
+        A window that fits in `capacity` gets a ring buffer of its own length, with slot i at `i % window`.
+        """
+        length = min(capacity, self.window or capacity)
+        return jnp.zeros((batch, 2 * self.num_kv_heads, length, self.head_dim), dtype)
 
 
 class Attention(Projections):
@@ -54,31 +63,92 @@ class Attention(Projections):
         if spec.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         rotate = step.rotation(spec.rope, spec.head_dim)
-        present = append(past, rotate(k), v, step)
-        return self.o_proj(attend(rotate(q), present, step, spec)), present
+        visible, present = append(past, rotate(k), v, step, spec)
+        return self.o_proj(attend(rotate(q), visible, step, spec)), present
 
 
-def append(past: jax.Array | None, keys: jax.Array, values: jax.Array, step: Step) -> jax.Array:
-    """Writes keys and values `[B, T, KV heads, D]` into the cache `past`, or makes a cache of them alone."""
-    if keys.shape[1] > 1:
+class KeysValues(NamedTuple):
+    """What queries may attend to: `array [B, 2 x KV heads, S, D]`, and the slot of each of its S entries."""
+
+    array: jax.Array
+    slots: jax.Array
+
+
+def append(
+    past: jax.Array | None, keys: jax.Array, values: jax.Array, step: Step, spec: AttentionSpec
+) -> tuple[KeysValues, jax.Array]:
+    """Adds keys and values `[B, T, KV heads, D]`. Returns what the step attends to, and the new cache."""
+    length, window = keys.shape[1], spec.window
+    if length > 1:
         # An earlier query gives a later value the weight 0, and 0 x NaN is NaN. Moved to the key, the NaN
         # reaches only the queries that the mask lets see it.
         finite = jnp.isfinite(values)
         keys, values = jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
     new = jnp.concatenate([keys, values], axis=2).swapaxes(1, 2)
-    return new if past is None else jax.lax.dynamic_update_slice_in_dim(past, new, step.start, axis=2)
+    if past is None:
+        return KeysValues(new, step.slots), new
+    if window is None or past.shape[2] < window:
+        present = jax.lax.dynamic_update_slice_in_dim(past, new, step.start, axis=2)
+        return KeysValues(present, jnp.arange(past.shape[2], dtype=jnp.int32)), present
+
+    slots = _ring_slots(step.end, window)
+    if length == 1:
+        present = jax.lax.dynamic_update_slice_in_dim(past, new, step.start % window, axis=2)
+        return KeysValues(present, slots), present
+    # The chunk's first queries need entries that its last keys replace, so they attend before the write.
+    both = jnp.concatenate([past, new], axis=2)
+    sources = jnp.where(slots < step.start, slots % window, window + slots - step.start)
+    return KeysValues(both, jnp.concatenate([_ring_slots(step.start, window), step.slots])), both[
+        :, :, sources
+    ]
 
 
-def attend(queries: jax.Array, keys_values: jax.Array, step: Step, spec: AttentionSpec) -> jax.Array:
-    """Computes `[B, T, heads x D]` from queries `[B, T, heads, D]` and a cache."""
+def _ring_slots(end: jax.Array, window: int) -> jax.Array:
+    """Returns the slot at each index of a ring buffer that is filled up to `end`, negative if it has none."""
+    return end - 1 - (end - 1 - jnp.arange(window, dtype=jnp.int32)) % window
+
+
+def attend(queries: jax.Array, visible: KeysValues, step: Step, spec: AttentionSpec) -> jax.Array:
+    """Computes `[B, T, heads x D]` from queries `[B, T, heads, D]`."""
+    is_whole_sequence = queries.shape[1] == len(visible.slots)
+    run = _attend_in_blocks if is_whole_sequence and queries.shape[1] > _QUERY_BLOCK else _attend_at_once
+    return run(queries, step.slots, visible, step.padding, spec)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def _attend_in_blocks(
+    queries: jax.Array, slots: jax.Array, visible: KeysValues, padding: jax.Array, spec: AttentionSpec
+) -> jax.Array:
+    """Attends for a block of queries at a time, so that memory, in both passes, is linear in the length."""
+    batch, length = queries.shape[:2]
+    extra = -length % _QUERY_BLOCK
+    queries = jnp.pad(queries, [(0, 0), (0, extra), (0, 0), (0, 0)])
+    slots = jnp.pad(slots, (0, extra), "edge")
+    span = min(length, (spec.window or length) + _QUERY_BLOCK)
+
+    @jax.checkpoint
+    def attend_block(first: jax.Array) -> jax.Array:
+        block = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=first, slice_size=_QUERY_BLOCK)
+        first_key = jnp.clip(first + _QUERY_BLOCK - span, 0, length - span)
+        reach = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=first_key, slice_size=span)
+        nearby = KeysValues(reach(visible.array, axis=2), reach(visible.slots))
+        return _attend_at_once(block(queries, axis=1), block(slots), nearby, padding, spec)
+
+    blocks = jax.lax.map(attend_block, jnp.arange(0, length, _QUERY_BLOCK, dtype=jnp.int32))
+    return blocks.swapaxes(0, 1).reshape(batch, length + extra, -1)[:, :length]
+
+
+def _attend_at_once(
+    queries: jax.Array, slots: jax.Array, visible: KeysValues, padding: jax.Array, spec: AttentionSpec
+) -> jax.Array:
     batch, length, heads, head_dim = queries.shape
-    keys, values = jnp.split(keys_values, 2, axis=1)
+    keys, values = jnp.split(visible.array, 2, axis=1)
     queries = queries.reshape(batch, length, keys.shape[1], heads // keys.shape[1], head_dim)
-    key_slots, query_slots = jnp.arange(keys.shape[2], dtype=jnp.int32)[None, None], step.slots[None, :, None]
+    key_slots, query_slots = visible.slots[None, None], slots[None, :, None]
     # Padding attends to itself, which keeps its softmax finite.
-    mask = (key_slots <= query_slots) & (
-        (key_slots >= step.padding[:, None, None]) | (key_slots == query_slots)
-    )
+    mask = (key_slots <= query_slots) & ((key_slots >= padding[:, None, None]) | (key_slots == query_slots))
+    if spec.window is not None:
+        mask &= key_slots > query_slots - spec.window
     if length == 1:
         mixed = _attend_one_token(queries[:, 0], keys, values, mask, spec)
     else:

@@ -103,7 +103,7 @@ class Projections(nnx.Module):
     def __init__(
         self, name: str, widths: tuple[int, ...], make: Callable[[int], Any], build: Builder
     ) -> None:
-        joined = len(widths) == 1 or build.fuses(name)
+        joined = len(build.joins.get(name, ())) < 2 or build.fuses(name)
         self.widths = widths
         self.projections = (name,) if joined else build.joins[name]
         for attribute, width in zip(self.projections, (sum(widths),) if joined else widths, strict=True):

@@ -21,7 +21,7 @@ class Cache(NamedTuple):
     """What the blocks keep of the tokens seen so far. Shorter sequences of a batch are padded on the left.
 
     Attributes:
-        layers: Each block's cache. For attention it is `[B, 2 x KV heads, capacity, D]`: keys, then values.
+        layers: Each block's cache. `AttentionSpec.empty_cache` describes attention's.
         length: int32 `[]`. How many slots are filled, padding included.
         padding: int32 `[B]`. How many of the first slots hold no token.
     """
@@ -62,12 +62,19 @@ class Decoder(nnx.Module):
         self.norm = build.norm(config.hidden_size)
         if not config.tied_head:
             self.lm_head = build.linear(config.hidden_size, config.vocab_size)
+        for name, module in config.make_extra_layers(build).items():
+            setattr(self, name, module)
 
-    def __call__(self, input_ids: ArrayLike) -> jax.Array:
-        """Computes float32 logits `[..., T, vocabulary]` for token ids `[..., T]` at positions 0 to T - 1.
+    def __call__(self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None) -> jax.Array:
+        """Computes float32 logits `[..., T, vocabulary]` for token ids `[..., T]`.
 
         An id outside the vocabulary makes the logits NaN from its position on. Earlier positions, and their
         gradients, do not depend on it.
+
+        Args:
+            input_ids: One sequence, or a batch of them.
+            attention_mask: 1 for tokens and 0 for padding, in the shape of `input_ids`. Each sequence runs as
+                if its padding were removed, whatever ids that holds. The padding's logits are 0.
         """
         # Outside `jit`, JAX counts each constant of the computation as a transfer.
         with jax.transfer_guard_host_to_device("allow"):
@@ -76,26 +83,60 @@ class Decoder(nnx.Module):
                 raise ValueError(
                     f"input_ids must be integers [..., T], not empty; got {ids.dtype}{list(ids.shape)}."
                 )
+            mask = None if attention_mask is None else jnp.asarray(attention_mask).astype(bool)
+            if mask is not None and mask.shape != ids.shape:
+                raise ValueError(f"attention_mask must have shape {ids.shape}, got {mask.shape}.")
             rows = ids.reshape(-1, ids.shape[-1]).astype(jnp.int32)
-            unknown = (rows < 0) | (rows >= self.config.vocab_size)
-            hidden, _ = self.hidden_states(jnp.where(unknown, 0, rows))
-            spoiled = unknown.cumsum(-1) > 0
-            return jnp.where(spoiled[..., None], jnp.nan, self.logits(hidden)).reshape(*ids.shape, -1)
+            logits = self._forward(rows, None if mask is None else mask.reshape(rows.shape))
+            return logits.reshape(*ids.shape, -1)
 
-    def hidden_states(self, ids: jax.Array, cache: Cache | None = None) -> tuple[jax.Array, Cache]:
-        """Returns the last block's output for `ids [B, T]`, and `cache`, which must have room, with them."""
-        batch, length = ids.shape
+    def _forward(self, ids: jax.Array, mask: jax.Array | None) -> jax.Array:
+        is_token = jnp.ones(ids.shape, bool) if mask is None else mask
+        known = (ids >= 0) & (ids < self.config.vocab_size)
+        spoiled = (is_token & ~known).cumsum(-1) > 0
+        ids, lengths = jnp.where(known, ids, 0), (is_token & ~spoiled).sum(-1, jnp.int32)
+        if mask is None:
+            hidden, _ = self.hidden_states(ids, lengths=lengths)
+        else:
+            # Moved to the end of its sequence, padding is out of reach of every causal layer.
+            order = jnp.argsort(~mask, stable=True)
+            hidden, _ = self.hidden_states(jnp.take_along_axis(ids, order, 1), lengths=lengths)
+            hidden = jnp.take_along_axis(hidden, jnp.argsort(order)[..., None], 1)
+        logits = jnp.where(spoiled[..., None], jnp.nan, self.logits(hidden))
+        return jnp.where(is_token[..., None], logits, 0)
+
+    def hidden_states(
+        self, ids: jax.Array, cache: Cache | None = None, lengths: jax.Array | None = None
+    ) -> tuple[jax.Array, Cache]:
+        """Returns the last block's output for `ids [B, T]`, and the cache with them appended.
+
+        Args:
+            ids: Tokens of the vocabulary.
+            cache: It must have room for them.
+            lengths: int32 `[B]`: how many tokens each whole sequence has, by default all up to the last of
+                `ids`. Ids past the end of the longest sequence are not appended.
+        """
+        batch, count = ids.shape
         if cache is None:
             cache = Cache((None,) * len(self.layers), jnp.zeros((), jnp.int32), jnp.zeros(batch, jnp.int32))
-        step = Step(cache.length, cache.length + jnp.arange(length, dtype=jnp.int32), cache.padding)
+        start, end = cache.length, cache.length + count
+        if lengths is None:
+            lengths = end - cache.padding
+        else:
+            end = jnp.minimum(end, (cache.padding + lengths).max())
+        step = Step(start, end, start + jnp.arange(count, dtype=jnp.int32), cache.padding, lengths)
 
-        x, layers = self.embed_tokens(ids), []
+        x, layers = self.config.embed(self, ids, step), []
         for block, past in zip(self.layers, cache.layers, strict=False):
             x, present = block(x, step, past)
             layers.append(present)
-        return x, Cache(tuple(layers), cache.length + length, cache.padding)
+        return x, Cache(tuple(layers), end, cache.padding)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Applies the final norm and the head to the result of `hidden_states`."""
         head = self.embed_tokens.attend if self.config.tied_head else self.lm_head
-        return head(self.norm(hidden)).astype(jnp.float32)
+        logits, cap = head(self.norm(hidden)).astype(jnp.float32), self.config.logit_cap
+        # tanh would turn an overflow into a plausible number.
+        return (
+            logits if cap is None else jnp.where(jnp.isfinite(logits), cap * jnp.tanh(logits / cap), logits)
+        )

@@ -54,3 +54,19 @@ class Fields:
         if any(type(index) is not int for index in values):
             raise self.error(key, "a whole number or a list of them")
         return tuple(values)
+
+    def numbers(self, key: str, length: int) -> tuple[float, ...]:
+        values = self.get(key)
+        if not isinstance(values, list) or len(values) != length:
+            raise self.error(key, f"a list of {length} numbers")
+        return tuple(Fields({key: value}, self.origin).number(key) for value in values)
+
+    def section(self, key: str) -> dict[str, Any]:
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise self.error(key, "an object")
+        return value
+
+    def optional_count(self, key: str, limit: int = MAX_COUNT) -> int:
+        """Reads a count that may be 0 or absent."""
+        return self.count(key, limit=limit) if self.get(key, 0) != 0 else 0

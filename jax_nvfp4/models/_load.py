@@ -22,6 +22,13 @@ from jax_nvfp4.models._fields import Fields
 from jax_nvfp4.models._fill import fill_from
 from jax_nvfp4.models._slots import Slot, Source, slots_of
 
+# The prefix of the text model's tensors and the head's name: alone, and in both generations of wrappers.
+_NAMINGS = (
+    ("model.", "lm_head"),
+    ("model.language_model.", "lm_head"),
+    ("language_model.model.", "language_model.lm_head"),
+)
+
 
 def load(
     path_or_repo: Location,
@@ -58,7 +65,7 @@ def load(
         return config.stored_name("lm_head" if only_head and path == "embed_tokens" else path)
 
     def is_unused(name: str) -> bool:
-        return duplicate_head and name == head
+        return config.ignores(name) or (duplicate_head and name == head)
 
     fused = _Joinable(config, checkpoint) if (mesh is None if fuse is None else fuse) else False
     model = nnx.eval_shape(lambda: Decoder(config, dtype=dtype, fuse=fused, rngs=nnx.Rngs(0)))
@@ -86,6 +93,9 @@ def _read_config(checkpoint: Checkpoint) -> Config:
     if not checkpoint.config:
         raise CheckpointError(f"{checkpoint.folder / CONFIG} is missing or empty")
     config = Config.from_dict(checkpoint.config, checkpoint.folder / CONFIG)
+    for prefix, head_name in _NAMINGS:
+        if f"{prefix}norm.weight" in checkpoint:
+            config = dataclasses.replace(config, prefix=prefix, head_name=head_name)
     _check_counts(config, checkpoint)
     file = checkpoint.folder / "generation_config.json"
     stop_tokens = dict.fromkeys(Fields(read_json(file), file).indices("eos_token_id") + config.stop_tokens)

@@ -13,7 +13,11 @@ from jax_nvfp4.models._builder import Builder, Projections
 from jax_nvfp4.models._fields import Fields
 
 # By their names in a config.
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {"silu": jax.nn.silu, "swish": jax.nn.silu}
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+}
 
 
 @dataclasses.dataclass(frozen=True)

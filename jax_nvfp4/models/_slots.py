@@ -15,6 +15,7 @@ from jax_nvfp4.nnx._survey import walk
 # One layer of the checkpoint, a tuple to join along the outputs, or a list of either to stack.
 Source = str | tuple[str, ...] | list[str | tuple[str, ...]] | None
 
+# PyTorch's names for Flax's variables. A layer that differs has its own table, as `torch_names`.
 _TORCH_NAMES = {"scale": "weight", "mean": "running_mean", "var": "running_var"}
 
 
@@ -70,7 +71,8 @@ def slots_of(model: nnx.Module, rename: Callable[[str], Source]) -> list[Slot]:
         if source is None:
             continue
         layout = _layout(layer) if attribute == param_name(layer) else None
-        suffix = "weight" if layout is not None else _TORCH_NAMES.get(attribute, attribute)
+        torch_names = getattr(layer, "torch_names", _TORCH_NAMES)
+        suffix = "weight" if layout is not None else torch_names.get(attribute, attribute)
         rows = [
             tuple(f"{name}.{suffix}".lstrip(".") for name in ((row,) if isinstance(row, str) else row))
             for row in (source if isinstance(source, list) else [source])

@@ -14,18 +14,23 @@ class Step:
 
     Attributes:
         start: int32 `[]`. The first token's slot.
+        end: int32 `[]`. The slots from here on fill up a chunk, and must leave no trace in a cache.
         slots: int32 `[T]`. Every token's slot.
         padding: int32 `[B]`. How many of each sequence's first slots hold no token.
+        lengths: int32 `[B]`. How many tokens each whole sequence has, those of later chunks included.
         shared: What a family's blocks hand to later blocks, under keys of its choice.
     """
 
     start: jax.Array
+    end: jax.Array
     slots: jax.Array
     padding: jax.Array
+    lengths: jax.Array
     shared: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     def rotation(self, rope: Rope, head_dim: int) -> Rotation:
         """Returns the tokens' rotation, which is computed once for all the blocks that use it."""
         if (rope, head_dim) not in self.shared:
-            self.shared[rope, head_dim] = rope.at(self.slots[None] - self.padding[:, None], head_dim)
+            positions = self.slots[None] - self.padding[:, None]
+            self.shared[rope, head_dim] = rope.at(positions, head_dim, self.lengths)
         return self.shared[rope, head_dim]

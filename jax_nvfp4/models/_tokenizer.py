@@ -1,7 +1,7 @@
 """A model's tokenizer, without transformers, and the reading of text files."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +65,19 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode([int(token) for token in ids], skip_special_tokens=True)
 
-    def decode_stream(self, ids: Iterable[int], context: Sequence[int] = ()) -> Iterator[str]:
-        """Yields the text of `ids` piece by piece, as it follows `context`. No character is cut in two."""
+    def decode_stream(
+        self, ids: Iterable[int], context: Sequence[int] = (), stop: str | Collection[str] = ()
+    ) -> Iterator[str]:
+        """Yields the text of `ids` piece by piece, as it follows `context`. No character is cut in two.
+
+        It ends before the first of the `stop` strings, and then takes no more of `ids`.
+        """
+        stops = [stop] if isinstance(stop, str) else list(stop)
+        if not all(isinstance(string, str) and string for string in stops):
+            raise ValueError(f"stop must be strings that are not empty, got {stop!r}.")
+        return _until(stops, self._whole_characters(ids, context))
+
+    def _whole_characters(self, ids: Iterable[int], context: Sequence[int]) -> Iterator[str]:
         # Not the library's DecodeStream, which raises when a model emits a byte that is not valid UTF-8.
         # A token's text depends on its neighbours, so each piece is decoded after the one before it.
         previous, pending = list(context), []
@@ -83,6 +94,23 @@ class Tokenizer:
         before, whole = self.decode(previous), self.decode(previous + ids)
         # With byte fallback, one invalid byte turns the valid bytes before it into U+FFFD too.
         return whole[len(before) :] if whole.startswith(before) else self.decode(ids)
+
+
+def _until(stops: list[str], pieces: Iterable[str]) -> Iterator[str]:
+    """Yields the text before the first stop string, holding back what may be the start of one."""
+    held = ""
+    for piece in pieces:
+        held += piece
+        found = [held.index(stop) for stop in stops if stop in held]
+        if found:
+            held = held[: min(found)]
+            break
+        starts = (i for i in range(len(held)) if any(stop.startswith(held[i:]) for stop in stops))
+        if safe := next(starts, len(held)):
+            yield held[:safe]
+            held = held[safe:]
+    if held:
+        yield held
 
 
 def _read_chat_template(folder: Path, settings: Mapping[str, Any]) -> str | None:

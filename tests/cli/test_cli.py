@@ -1,6 +1,8 @@
 """The `jax-nvfp4` command."""
 
 import codecs
+import io
+import json
 import re
 
 import decoders
@@ -9,6 +11,7 @@ import jax
 import pytest
 
 import jax_nvfp4 as nvfp4
+from jax_nvfp4 import models
 from jax_nvfp4.cli import _check, main
 
 TEXT = "".join(f"Line {i * i % 97} of the café's {i}th text.\n" for i in range(40))
@@ -65,6 +68,32 @@ def test_errors_are_one_line(run, dense, tmp_path):
     ]:
         status, _, message = run(*arguments)
         assert status == 1 and cause in message and message.count("\n") == 1
+
+
+def test_generate_follows_the_generation_config_and_stop_strings(run, tmp_path):
+    folder = folders.add_tokenizer(folders.copy("llama_source_bf16", tmp_path))
+    settings = {"do_sample": True, "temperature": 1.5, "top_k": 40, "repetition_penalty": 1.2}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+
+    def answer(*options):
+        return run("generate", folder, "--no-swap", "--prompt", "Hi", "--max-new-tokens", 24, *options)
+
+    sampled, bare = answer()[1], "--no-generation-config"
+    assert sampled == answer(bare, "--temperature", 1.5, "--top-k", 40, "--repetition-penalty", 1.2)[1]
+    assert sampled != answer(bare)[1] == answer("--temperature", 0, "--repetition-penalty", 1)[1]
+    stop = re.findall("[a-zA-Z]", sampled)[-1]
+    assert answer("--stop", stop)[1] == sampled[: sampled.index(stop)] + "\n"
+
+    (folder / "generation_config.json").write_text(json.dumps({"num_beams": 4}))
+    status, _, message = answer()
+    assert status == 1 and "num_beams" in message and bare in message
+
+
+def test_chat_answers_each_line(run, dense, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n\nAnd?\r\n"))
+    status, answers, _ = run("chat", dense, "--no-swap", "--system", "Hm", "--max-new-tokens", 5)
+    chat = models.Chat(models.load(dense), models.Tokenizer(dense), "Hm")
+    assert (status, answers) == (0, "".join("".join(chat.send(text, 5)) + "\n" for text in ("Hi", "And?")))
 
 
 def test_bad_options_and_results_are_errors(run, dense, tmp_path):

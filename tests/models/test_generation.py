@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from decoders import logits, random_decoder
+from decoders import greedy, logits, random_decoder
 
 from jax_nvfp4 import models
 
@@ -56,7 +56,14 @@ def test_all_64_bits_of_the_seed_count(llama):
 
 @pytest.mark.parametrize(
     ("options", "kept"),
-    [({}, 6), ({"top_k": 3}, 3), ({"top_p": 0.6}, 2), ({"top_p": 0.01}, 1), ({"top_k": 3, "top_p": 0.8}, 2)],
+    [
+        ({}, 6),
+        ({"top_k": 3}, 3),
+        ({"top_p": 0.6}, 2),
+        ({"top_p": 0.01}, 1),
+        ({"top_k": 3, "top_p": 0.8}, 2),
+        ({"min_p": 0.15}, 4),
+    ],
     ids=str,
 )
 def test_tokens_are_drawn_from_the_truncated_distribution(options, kept):
@@ -73,6 +80,33 @@ def test_tokens_are_drawn_from_the_truncated_distribution(options, kept):
     observed = np.bincount(drawn[:, 0], minlength=6) / 1000
     np.testing.assert_array_equal(observed > 0, expected > 0)
     np.testing.assert_allclose(observed, expected, atol=0.05)
+
+
+def test_the_repetition_penalty_counts_the_prompt_and_the_new_tokens():
+    model, prompts = random_decoder(), [[3, 9, 27, 17], [5]]
+    tokens = greedy(model, prompts, 30, repetition_penalty=1.5)
+    assert (tokens != greedy(model, prompts, 30)).any()
+    for prompt, new in zip(prompts, tokens, strict=True):
+        whole = np.array([*prompt, *new, 0, 0, 0])[:34]
+        scores = np.array(logits(model, whole))
+        for end, token in enumerate(new, len(prompt)):
+            row, seen = scores[end - 1], np.unique(whole[:end])
+            row[seen] = np.minimum(row[seen] / 1.5, row[seen] * 1.5)
+            assert token == row.argmax()
+
+
+def test_twenty_varied_requests_compile_at_most_twelve_programs(caplog):
+    model, rng = random_decoder(num_hidden_layers=1, hidden_size=16), np.random.default_rng(0)
+    with jax.log_compiles():
+        for i, length in enumerate(np.linspace(40, 750, 20, dtype=int)):
+            options = {
+                "temperature": i % 3 * 0.4,
+                "top_k": [None, 5 + i][i % 2],
+                "top_p": 1 - i / 50,
+                "seed": i,
+            }
+            models.generate(model, rng.integers(64, size=length), int(rng.integers(8, 256)), **options)
+    assert 2 < sum(message.startswith("Compiling") for message in caplog.messages) <= 12
 
 
 def test_prompts_of_several_chunks():
@@ -98,6 +132,8 @@ def test_prompts_of_several_chunks():
         ({"seed": 2**70}, "seed"),
         ({"top_k": 0.9}, "top_k"),
         ({"top_p": 0}, "top_p"),
+        ({"min_p": 1.5}, "min_p"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
         ({"temperature": np.nan}, "temperature"),
     ],
     ids=str,

@@ -47,5 +47,5 @@ def test_a_scaled_rotation(case, spell):
     expected = (
         (x[..., :8] + 1j * x[..., 8:]) * amplitude * np.exp(1j * positions[..., None, None] * frequencies)
     )
-    rotated = rope.at(positions, 16)(x)
+    rotated = rope.at(positions, 16, np.array([301]))(x)
     np.testing.assert_allclose(rotated, np.concatenate([expected.real, expected.imag], -1), atol=2e-4)

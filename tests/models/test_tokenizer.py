@@ -73,3 +73,13 @@ def test_a_template_kept_with_the_processor_is_found(tmp_path):
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages[1].content }}"}))
     tokenizer = models.Tokenizer(tmp_path)
     assert tokenizer.encode_chat(MESSAGES) == tokenizer.encode("Yes")
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "unread"),
+    [("END", "a EN é ", 2), (["é", "N é"], "a E", 6), ("!!!", "a EN é END!!", 0)],
+)
+def test_text_ends_before_a_stop_string(tmp_path, stop, text, unread):
+    tokenizer = models.Tokenizer(folders.add_tokenizer(tmp_path))
+    ids = iter(tokenizer.encode("a EN é END!!"))
+    assert "".join(tokenizer.decode_stream(ids, stop=stop)) == text and len(list(ids)) == unread

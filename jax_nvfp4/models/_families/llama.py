@@ -21,13 +21,15 @@ class LlamaConfig(Config):
     model_types: ClassVar[tuple[str, ...]] = ("llama",)
     architectures: ClassVar[tuple[str, ...]] = ("LlamaForCausalLM", "LLaMAForCausalLM")
     defaults: ClassVar[Mapping[str, Any]] = {"max_position_embeddings": 2048}
+    # The keys below that the family reads. transformers ignores them in the others.
+    bias_keys: ClassVar[tuple[str, ...]] = ("attention_bias", "mlp_bias")
 
-    attention_bias: bool
-    mlp_bias: bool
+    attention_bias: bool = False
+    mlp_bias: bool = False
 
     @classmethod
     def read(cls, fields: Fields) -> dict[str, Any]:
-        return super().read(fields) | {key: fields.flag(key) for key in ("attention_bias", "mlp_bias")}
+        return super().read(fields) | {key: fields.flag(key) for key in cls.bias_keys}
 
     def attention(self, index: int) -> AttentionSpec:
         bias = self.attention_bias

@@ -15,10 +15,7 @@ class Qwen3Config(LlamaConfig):
     model_types: ClassVar[tuple[str, ...]] = ("qwen3",)
     architectures: ClassVar[tuple[str, ...]] = ("Qwen3ForCausalLM",)
     defaults: ClassVar[Mapping[str, Any]] = {"max_position_embeddings": 32768, "head_dim": 128}
-
-    @classmethod
-    def read(cls, fields: Fields) -> dict[str, Any]:
-        return super().read(fields) | {"mlp_bias": False}
+    bias_keys = ("attention_bias",)
 
     def attention(self, index: int) -> AttentionSpec:
         return dataclasses.replace(super().attention(index), qk_norm=True)
