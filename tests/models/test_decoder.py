@@ -1,14 +1,12 @@
 """The decoder's forward pass, and perplexity."""
 
-import contextlib
-
 import decoders
 import folders
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from decoders import logits, random_decoder
+from decoders import logits, random_decoder, strict_modes
 
 from jax_nvfp4 import models
 from jax_nvfp4.checkpoint import CheckpointError
@@ -46,14 +44,22 @@ def test_an_overflow_reaches_later_positions_only():
     assert np.isnan(result[:, 5:]).all()
 
 
-@contextlib.contextmanager
-def strict_modes():
-    with (
-        jax.numpy_rank_promotion("raise"),
-        jax.numpy_dtype_promotion("strict"),
-        jax.transfer_guard("disallow"),
-    ):
-        yield
+@pytest.mark.parametrize(
+    "changes",
+    [decoders.SLIDING, decoders.DELTA_NET, decoders.LONGROPE],
+    ids=["window", "DeltaNet", "LongRoPE"],
+)
+def test_a_masked_sequence_runs_as_if_its_padding_were_removed(changes):
+    model, tokens = random_decoder(**changes), np.arange(20, 40)
+    mask = np.zeros((3, 40), np.int32)
+    mask[0, :20] = mask[1, 20:] = mask[2, ::2] = 1
+    ids = np.array([[0], [-100], [9]]).repeat(40, 1)
+    ids[mask == 1] = np.tile(tokens, 3)
+    result = np.asarray(logits(model, ids, mask))
+    np.testing.assert_allclose(result[mask == 1], np.tile(logits(model, tokens), (3, 1)), atol=1e-4)
+    assert not result[mask == 0].any()
+    with pytest.raises(ValueError, match="attention_mask"):
+        model(ids, mask[0])
 
 
 @pytest.mark.parametrize("name", ["llama3_ct_shards", "qwen3_moe_ct"])

@@ -1,0 +1,237 @@
+"""Qwen3.5, dense and MoE: mostly Gated DeltaNet blocks, and between them attention with an output gate."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jax_nvfp4.models._attention import AttentionSpec, append, attend
+from jax_nvfp4.models._builder import Builder, Projections, RMSNorm, along_last_axis
+from jax_nvfp4.models._config import FULL, Config
+from jax_nvfp4.models._delta_rule import gated_delta_rule
+from jax_nvfp4.models._families.llama import LlamaConfig
+from jax_nvfp4.models._fields import Fields
+from jax_nvfp4.models._mlp import Mixture, MixtureOfExperts
+from jax_nvfp4.models._rope import Rope, read_rope, rope_keys
+from jax_nvfp4.models._step import Step
+
+LINEAR = "linear_attention"
+_L2_EPSILON = 1e-6
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaNetSpec:
+    """The hyperparameters of Gated DeltaNet. Each key head serves several consecutive value heads."""
+
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def channels(self) -> int:
+        """The width of all queries, keys and values, which the convolution runs over."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    def empty_cache(self, batch: int, dtype: DTypeLike) -> "DeltaNetCache":
+        state = jnp.zeros((batch, self.value_heads, self.key_dim, self.value_dim), jnp.float32)
+        return DeltaNetCache(jnp.zeros((batch, self.conv_width - 1, self.channels), dtype), state)
+
+
+class DeltaNetCache(NamedTuple):
+    """The convolution's last inputs `[B, width - 1, channels]`, and the state of `gated_delta_rule`."""
+
+    inputs: jax.Array
+    state: jax.Array
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Qwen35Config(LlamaConfig):
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_5_text",)
+    wrapper_types: ClassVar[tuple[str, ...]] = ("qwen3_5",)
+    architectures: ClassVar[tuple[str, ...]] = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
+    defaults: ClassVar[Mapping[str, Any]] = {"max_position_embeddings": 32768, "head_dim": 256}
+    joins: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        **Config.joins,
+        "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    }
+    row_parallel_layers = (*Config.row_parallel_layers, "out_proj")
+    norm_offset = 1.0
+    block_types = (FULL, LINEAR)
+    bias_keys = ("attention_bias",)
+
+    delta_net: DeltaNetSpec
+
+    @classmethod
+    def read(cls, fields: Fields) -> dict[str, Any]:
+        fields.choice("hidden_act", ("silu", "swish"), "silu")
+        fields.choice("output_gate_type", ("silu", "swish"), "silu")
+        fields.choice("attn_output_gate", (True,), True)
+        spec = DeltaNetSpec(
+            key_heads=fields.count("linear_num_key_heads", 16),
+            key_dim=fields.count("linear_key_head_dim", 128),
+            value_heads=fields.count("linear_num_value_heads", 32),
+            value_dim=fields.count("linear_value_head_dim", 128),
+            conv_width=fields.count("linear_conv_kernel_dim", 4),
+        )
+        if spec.value_heads % spec.key_heads:
+            raise fields.error("linear_num_value_heads", f"a multiple of the {spec.key_heads} key heads")
+        return super().read(fields) | {"delta_net": spec}
+
+    @classmethod
+    def default_layer_types(cls, fields: Fields, num_layers: int) -> list[str]:
+        period = fields.count("full_attention_interval", 4)
+        return [LINEAR if (i + 1) % period else FULL for i in range(num_layers)]
+
+    @classmethod
+    def read_rope(cls, fields: Fields, head_dim: int) -> Rope:
+        keys = rope_keys(fields)  # Its `mrope_*` keys change nothing in text.
+        keys["partial_rotary_factor"] = keys["partial_rotary_factor"] or 0.25
+        return read_rope(keys, fields, head_dim, partial=True)
+
+    def make_block(self, index: int, build: Builder) -> nnx.Module:
+        return Qwen35Block(self, index, build)
+
+    def empty_cache(self, index: int, batch: int, capacity: int, dtype: DTypeLike) -> Any:
+        if self.layer_types[index] == LINEAR:
+            return self.delta_net.empty_cache(batch, dtype)
+        return super().empty_cache(index, batch, capacity, dtype)
+
+
+class Qwen35MoeConfig(Qwen35Config):
+    """`intermediate_size` is that of the shared expert."""
+
+    model_types = ("qwen3_5_moe_text",)
+    wrapper_types = ("qwen3_5_moe",)
+    architectures = ("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration")
+
+    @classmethod
+    def read(cls, fields: Fields) -> dict[str, Any]:
+        fields.choice("mlp_only_layers", ([],), [])
+        fields.choice("norm_topk_prob", (True,), True)
+        width = fields.count("shared_expert_intermediate_size")
+        values = super().read(Fields({**fields.values, "intermediate_size": width}, fields.origin))
+        layers = range(values["num_layers"])
+        return values | {"mixture": Mixture.read(fields, layers, "num_experts_per_tok", normalize=True)}
+
+    def make_mlp(self, index: int, build: Builder) -> Any:
+        return MixtureWithSharedExpert(self, super().make_mlp(index, build.at("shared_expert")), build)
+
+
+class MixtureWithSharedExpert(MixtureOfExperts):
+    def __init__(self, config: Config, shared_expert: Any, build: Builder) -> None:
+        assert config.mixture is not None
+        super().__init__(config.hidden_size, config.mixture, config.activation, build)
+        self.shared_expert = shared_expert
+        self.shared_expert_gate = build.gate(config.hidden_size, 1)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        weight = jax.nn.sigmoid(self.shared_expert_gate(x)).astype(x.dtype)
+        return super().__call__(x) + weight * self.shared_expert(x)
+
+
+class GatedAttention(Projections):
+    """Attention whose `q_proj` gives, for each head, its query and then a gate for its output."""
+
+    def __init__(self, size: int, spec: AttentionSpec, build: Builder) -> None:
+        width, kv_width = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        make = functools.partial(build.linear, size, bias=spec.qkv_bias)
+        super().__init__("qkv_proj", (2 * width, kv_width, kv_width), make, build)
+        self.o_proj = build.linear(width, size, spec.output_bias)
+        self.q_norm, self.k_norm = build.norm(spec.head_dim), build.norm(spec.head_dim)
+        self.spec = spec
+
+    def __call__(self, x: jax.Array, step: Step, past: Any) -> tuple[jax.Array, Any]:
+        spec = self.spec
+        q_and_gate, k, v = (y.reshape(*x.shape[:2], -1, spec.head_dim) for y in self.project(x))
+        q, gate = q_and_gate[:, :, 0::2], q_and_gate[:, :, 1::2]
+        rotate = step.rotation(spec.rope, spec.head_dim)
+        visible, present = append(past, rotate(self.k_norm(k)), v, step, spec)
+        mixed = attend(rotate(self.q_norm(q)), visible, step, spec)
+        return self.o_proj(mixed * jax.nn.sigmoid(gate.reshape(mixed.shape))), present
+
+
+class CausalConvolution(nnx.Module):
+    """A depthwise convolution over time, with its weight `[channels, 1, width]` as checkpoints have it."""
+
+    def __init__(self, channels: int, width: int, build: Builder) -> None:
+        initialize = nnx.initializers.normal(width**-0.5)
+        self.weight = nnx.Param(initialize(build.rngs.params(), (channels, 1, width), build.dtype))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """Computes float32 `[B, T, channels]` from `x [B, width - 1 + T, channels]`."""
+        taps, x = self.weight[...][:, 0].T, x.astype(jnp.float32)
+        length = x.shape[1] - len(taps) + 1
+        return functools.reduce(
+            jnp.add, (x[:, i : i + length] * along_last_axis(tap, x) for i, tap in enumerate(taps))
+        )
+
+
+class GatedDeltaNet(Projections):
+    def __init__(self, size: int, spec: DeltaNetSpec, build: Builder) -> None:
+        width = spec.value_heads * spec.value_dim
+        super().__init__("in_proj_qkvz", (spec.channels, width), functools.partial(build.linear, size), build)
+        self.spec = spec
+        self.in_proj_b, self.in_proj_a = (
+            build.gate(size, spec.value_heads),
+            build.gate(size, spec.value_heads),
+        )
+        self.conv1d = CausalConvolution(spec.channels, spec.conv_width, build)
+        # Checkpoints store these in float32, because the decay compounds over the whole sequence.
+        self.A_log = nnx.Param(jnp.zeros(spec.value_heads, jnp.float32))
+        self.dt_bias = nnx.Param(jnp.zeros(spec.value_heads, jnp.float32))
+        self.norm = RMSNorm(spec.value_dim, build.norm_epsilon, 0.0, build.dtype)
+        self.out_proj = build.linear(width, size)
+
+    def __call__(self, x: jax.Array, step: Step, past: DeltaNetCache | None) -> tuple[jax.Array, Any]:
+        spec, (batch, length, _) = self.spec, x.shape
+        past = spec.empty_cache(batch, x.dtype) if past is None else past
+        slots = step.slots[None, :, None]
+        is_token = (slots >= step.padding[:, None, None]) & (slots < step.end)
+
+        qkv, gate = self.project(x)
+        inputs = jnp.concatenate([past.inputs, jnp.where(is_token, qkv, 0)], 1)
+        key_width = spec.key_heads * spec.key_dim
+        q, k, v = jnp.split(jax.nn.silu(self.conv1d(inputs)), [key_width, 2 * key_width], -1)
+        q, k = self._unit_heads(q) * spec.key_dim**-0.5, self._unit_heads(k)
+        v = v.reshape(batch, length, spec.value_heads, spec.value_dim)
+
+        # Padding neither decays the state nor writes to it.
+        rate = jax.nn.softplus(self.in_proj_a(x) + along_last_axis(self.dt_bias[...], x))
+        log_decay = jnp.where(is_token, -jnp.exp(along_last_axis(self.A_log[...], x)) * rate, 0)
+        beta = jnp.where(is_token, jax.nn.sigmoid(self.in_proj_b(x)), 0)
+        mixed, state = gated_delta_rule(q, k, v, log_decay, beta, past.state)
+
+        gated = self.norm(mixed).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
+        last_inputs = jax.lax.dynamic_slice_in_dim(inputs, step.end - step.start, spec.conv_width - 1, 1)
+        return self.out_proj(gated.astype(x.dtype)), DeltaNetCache(last_inputs, state)
+
+    def _unit_heads(self, x: jax.Array) -> jax.Array:
+        """Splits queries or keys into heads of length 1, with a copy for each value head."""
+        x = x.reshape(*x.shape[:2], self.spec.key_heads, self.spec.key_dim)
+        x = x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + _L2_EPSILON)
+        return x.repeat(self.spec.value_heads // self.spec.key_heads, axis=2)
+
+
+class Qwen35Block(nnx.Module):
+    def __init__(self, config: Qwen35Config, index: int, build: Builder) -> None:
+        size, self.is_linear = config.hidden_size, config.layer_types[index] == LINEAR
+        self.input_layernorm = build.norm(size)
+        if self.is_linear:
+            self.linear_attn = GatedDeltaNet(size, config.delta_net, build.at("linear_attn"))
+        else:
+            self.self_attn = GatedAttention(size, config.attention(index), build.at("self_attn"))
+        self.post_attention_layernorm = build.norm(size)
+        self.mlp = config.make_mlp(index, build.at("mlp"))
+
+    def __call__(self, x: jax.Array, step: Step, past: Any) -> tuple[jax.Array, Any]:
+        mix = self.linear_attn if self.is_linear else self.self_attn
+        mixed, present = mix(self.input_layernorm(x), step, past)
+        x = x + mixed
+        return x + self.mlp(self.post_attention_layernorm(x)), present
