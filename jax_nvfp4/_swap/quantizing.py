@@ -2,15 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
-
-import jax
 
 from jax_nvfp4._format.specification import METHODS
 from jax_nvfp4._format.validation import check_option
 from jax_nvfp4._swap import arguments
-from jax_nvfp4._swap.calibration.batches import collect
+from jax_nvfp4._swap.calibration.batches import as_arguments, collect
 from jax_nvfp4._swap.calibration.calibrator import Outcome
 from jax_nvfp4._swap.calibration.functions import calibrate
 from jax_nvfp4._swap.conversion import pack, place
@@ -57,7 +55,7 @@ def quantize_params(
         raise TypeError(f"fn must be a function of (params, *args), got {type(fn).__name__}.")
     check_option("method", method, METHODS)
     batches = [] if calibration is None else collect(calibration, calibration_memory)
-    batches = [_as_arguments(batch, args) for batch in batches]
+    batches = [as_arguments(batch, args) for batch in batches]
     args = batches[0] if batches and not args else args
 
     weights = find_weights(fn, params, args, functools.partial(_choose, include, exclude))
@@ -89,17 +87,6 @@ def quantize_params(
         arrays[weight.position] = packed_like(dense, matrices, layout)
         lines[weight] = dataclasses.replace(lines[weight], bytes_after=matrices.nbytes, **facts)
     return rest.filled(arrays), Report(tuple(lines.values()), note)
-
-
-def _as_arguments(batch: Any, args: Sequence[Any]) -> tuple[Any, ...]:
-    structure: Any = jax.tree.structure(batch)
-    is_the_argument = len(args) == 1 and structure == jax.tree.structure(args[0])
-    batch = batch if type(batch) is tuple and not is_the_argument else (batch,)
-    if args and len(batch) != len(args):
-        raise ValueError(
-            f"Each calibration batch must be a tuple of {len(args)} arguments, got {len(batch)}."
-        )
-    return batch
 
 
 def _choose(include: Patterns, exclude: Patterns, weights: list[Weight]) -> None:

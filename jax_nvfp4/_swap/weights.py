@@ -1,7 +1,7 @@
 """Decides which arrays in a function's parameters can be packed, and how."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ from jax_nvfp4._swap import arguments
 from jax_nvfp4._swap.conversion import convert
 from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
 from jax_nvfp4._swap.packed import PackedWeight, is_packed, packed_like, with_layout
+from jax_nvfp4._swap.patterns import Selection
 from jax_nvfp4._swap.report import tree_bytes
 from jax_nvfp4._swap.reshaping import explicit_spec
 from jax_nvfp4._swap.rewrite.functions import dense_types, rewrite
@@ -81,6 +82,17 @@ def find_weights(
     choose(weights)
     _keep_expanded_dense(jaxpr, arrays, types, weights)
     return weights
+
+
+def reason_to_keep_dense(weight: Weight, names: Mapping[Weight, str], selection: Selection) -> str | None:
+    """Says why a Flax model's raw parameter is packed only on request, if it is a table or a router."""
+    if weight.uses.lookups and selection.include is None:
+        return "embeddings are swapped only if included"
+    if weight.is_router and not selection.singles_out(
+        names[weight], [names[w] for w in names if not w.is_router]
+    ):
+        return "it is a router: its product feeds top_k"
+    return None
 
 
 def _has_values(aval: Any) -> bool:

@@ -47,7 +47,7 @@ def _apply(self: Any, variables: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _init_with_output(self: Any, *args: Any, **kwargs: Any) -> Any:
     output, variables = dense_module(self).init_with_output(*args, **kwargs)
-    return output, self.nvfp4_plan.pack(variables)[0]
+    return output, self.nvfp4_plan.pack(variables)
 
 
 def _reduce(self: Any) -> tuple[Any, ...]:
@@ -80,9 +80,9 @@ def _bound_method(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
             result, updated = self.apply(variables, args, kwargs, rngs=rngs, **options), {}
         else:
             result, updated = self.apply(variables, args, kwargs, rngs=rngs, **options)
-        for collection, tree in (
-            self.nvfp4_plan.pack(updated)[0] if self.is_initializing() else updated
-        ).items():
+        if self.is_initializing():
+            updated = self.nvfp4_plan.pack(updated)
+        for collection, tree in updated.items():
             for key, value in tree.items():
                 self.put_variable(collection, key, value)
         return result

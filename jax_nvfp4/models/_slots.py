@@ -9,8 +9,8 @@ from flax import nnx
 
 from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
 from jax_nvfp4.nnx import PackedParam
+from jax_nvfp4.nnx._graph import walk
 from jax_nvfp4.nnx._layers import SWAPPABLE, layout_of, param_name
-from jax_nvfp4.nnx._survey import walk
 
 # One layer of the checkpoint, a tuple to join along the outputs, or a list of either to stack.
 Source = str | tuple[str, ...] | list[str | tuple[str, ...]] | None

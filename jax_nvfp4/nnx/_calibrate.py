@@ -1,18 +1,21 @@
-"""Calibration of an NNX model: a copy of it is traced with kernels that pause."""
+"""Calibration of an NNX model's stock layers, which needs no example input and no traceable model.
+
+A copy of the model runs with weights that pause.
+"""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_nvfp4._swap.calibration.batches import collect, in_groups, trace
-from jax_nvfp4._swap.calibration.calibrator import Calibrator, Layer, Outcome, replicated
+from jax_nvfp4._swap.calibration.calibrator import Layer, Outcome, replicated
+from jax_nvfp4._swap.calibration.functions import calibrate_layers
 from jax_nvfp4._swap.calibration.pausing import pause
-from jax_nvfp4._swap.contraction import over_batch
 from jax_nvfp4._swap.placement import is_concrete
+from jax_nvfp4.nnx._contraction import over_batch
 from jax_nvfp4.nnx._layers import DenseExperts
 from jax_nvfp4.nnx._param import SwappedParam
 from jax_nvfp4.nnx._placement import Packed
@@ -20,7 +23,7 @@ from jax_nvfp4.nnx._survey import Parameter, survey
 
 
 class _PausingParam(SwappedParam):
-    """Holds only its matrices' numbers, which the model stacks, maps and scans as it would the kernel."""
+    """Holds only its matrices' numbers, which the model stacks, maps and scans as it would the weight."""
 
     def __init__(self, layer: Layer):
         self.layer, self.layout, self.dtype = layer, layer.layout, layer.kernel.dtype
@@ -51,22 +54,21 @@ class _PausingParam(SwappedParam):
         return self.layout.unfold(jnp.asarray(matrices)[self.indices[...]])
 
 
-def calibrate(
+def calibrate_stock_layers(
     model: Any,
     largest: dict[Parameter, Any],
-    batches: Iterable[Any],
+    batches: Sequence[Any],
     *,
     method: str,
     memory: int,
     progress: Callable[[int, int, str], None] | None,
 ) -> tuple[dict[Parameter, Outcome], str]:
-    """The calibrated weight of each parameter that the batches reach, and a line for the report.
+    """Returns the calibrated weight of each parameter that the batches reach, and a line for the report.
 
     `model` is only read.
     """
     if not all(is_concrete(parameter.holder.get_value()) for parameter in largest):
         raise ValueError("Calibration needs the model's weights, but this one is abstract or traced.")
-    batches = collect(batches, memory)
 
     layers = {
         p: Layer(
@@ -74,37 +76,7 @@ def calibrate(
         )
         for p in largest
     }
-    finished: set[Layer] = set()
-
-    def on_quantized(layer: Layer) -> None:
-        if progress and len(layer.done) == layer.largest.size and layer not in finished:
-            finished.add(layer)
-            progress(len(finished), len(layers), layer.path)
-
-    try:
-        note = _run(model, set(layers.values()), Calibrator(memory, on_quantized), batches, memory)
-        return {
-            parameter: outcome for parameter, layer in layers.items() if (outcome := layer.outcome())
-        }, note
-    finally:
-        for layer in layers.values():  # The model's own jit caches may keep these objects.
-            layer.kernel = layer.answer = None
-
-
-def _run(model: Any, layers: set[Layer], calibrator: Calibrator, batches: Sequence[Any], memory: int) -> str:
-    forward, state = _with_pausing_params(model, layers)
-    traced = trace(forward, state, batches)
-    if traced is None:
-        calibrator.run_eagerly(functools.partial(forward, state), batches, layers)
-        how = ", one at a time: the model cannot be traced"
-    elif hidden := set().union(*(program.hidden for program, _ in traced)):
-        return _run(model, layers - hidden, calibrator, batches, memory)
-    else:
-        groups = in_groups(traced, memory)
-        calibrator.run_traced(groups)
-        how = f", in {len(groups)} groups that each fit calibration_memory" if len(groups) > 1 else ""
-    passes = f" It took {calibrator.passes} passes." if calibrator.passes > 1 else ""
-    return f"Calibrated on {len(batches)} batches{how}.{passes}"
+    return calibrate_layers(functools.partial(_with_pausing_params, model), layers, batches, memory, progress)
 
 
 def _with_pausing_params(model: Any, layers: set[Layer]) -> tuple[Callable[[Any, Any], None], Any]:

@@ -17,11 +17,10 @@ from jax import lax
 
 from jax_nvfp4._format.specification import METHODS
 from jax_nvfp4._format.validation import check_option
-from jax_nvfp4._swap import contraction
-from jax_nvfp4._swap.contraction import Equation
-from jax_nvfp4._swap.conversion import convert, largest_magnitudes
+from jax_nvfp4._swap.conversion import pack
 from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
 from jax_nvfp4._swap.modes import default_modes, zero
+from jax_nvfp4.nnx import _contraction
 from jax_nvfp4.nnx._param import PackedParam, SwappedParam
 
 _expert_init = nnx.initializers.lecun_normal(batch_axis=0)
@@ -118,7 +117,7 @@ class LinearGeneral(nnx.LinearGeneral):
         x, bias = _operands(self, inputs)
         # Flax pairs the kernel's axes with the input's in ascending order, however they were listed.
         axes = (sorted(i % x.ndim for i in group) for group in (self.axis, self.batch_axis))
-        y = contraction.dot_general(_multiplier(self), self.kernel.layout, x, bias, *axes)
+        y = _contraction.dot_general(_multiplier(self), self.kernel.layout, x, bias, *axes)
         return _resharded(y, out_sharding)
 
 
@@ -132,7 +131,7 @@ class Einsum(nnx.Einsum):
         self, inputs: jax.Array, einsum_str: str | None = None, out_sharding: Any = None
     ) -> jax.Array:
         x, bias = _operands(self, inputs)
-        y = contraction.einsum(_multiplier(self), self.kernel.layout, einsum_str or self.einsum_str, x, bias)
+        y = _contraction.einsum(_multiplier(self), self.kernel.layout, einsum_str or self.einsum_str, x, bias)
         return _resharded(y, out_sharding)
 
 
@@ -225,17 +224,22 @@ def _swapped_class(cls: type) -> type:
         return cls
     if cls in _FORMS:
         return form
-    namespace = {
+    return derived_class(_swapped_class, (cls, form), {"_nvfp4_generated": True})
+
+
+def derived_class(maker: Callable[[type], type], bases: tuple[type, ...], namespace: dict[str, Any]) -> type:
+    """Makes a class that passes for `bases[0]`. Its instances are pickled as being of `maker(bases[0])`."""
+    cls = bases[0]
+    namespace |= {
         "__module__": cls.__module__,
-        "__reduce__": lambda self: (_empty_swapped, (cls,), self.__getstate__()),
-        "_nvfp4_generated": True,
+        "__reduce__": lambda self: (_empty_instance, (maker, cls), self.__getstate__()),
     }
     metaclass: Any = type(cls)
-    return metaclass(cls.__name__, (cls, form), namespace, pytree=getattr(cls, "_pytree__is_pytree", True))
+    return metaclass(cls.__name__, bases, namespace, pytree=getattr(cls, "_pytree__is_pytree", True))
 
 
-def _empty_swapped(cls: type) -> Any:
-    return object.__new__(_swapped_class(cls))
+def _empty_instance(maker: Callable[[type], type], cls: type) -> Any:
+    return object.__new__(maker(cls))
 
 
 def _declared_layout(layer: Any) -> Layout:
@@ -245,7 +249,7 @@ def _declared_layout(layer: Any) -> Layout:
         shape = (*layer.batch_axis.values(), *layer.in_features, *layer.out_features)
         return Layout.of_dot_general(shape, len(layer.in_features), len(layer.batch_axis))
     if isinstance(layer, nnx.Einsum):
-        return Equation.parse(layer.einsum_str).layout(layer.kernel_shape)
+        return _contraction.einsum_layout(layer.einsum_str, layer.kernel_shape)
     if isinstance(layer, nnx.Embed):
         return Layout((layer.num_embeddings, layer.features), contracting=(1,))
     return Layout.of_dot_general((layer.num_experts, layer.in_features, layer.out_features), 1, batch=1)
@@ -263,8 +267,7 @@ def _quantize_layer(layer: nnx.Module, method: str) -> None:
     check_option("method", method, METHODS)
     if not is_quantized(layer):
         layout, dense = required_layout(layer), param_of(layer)
-        largest = largest_magnitudes("", dense.get_value(), layout)
-        weight, _ = convert(dense.get_value(), layout, method, largest)
+        weight, _ = pack("", dense.get_value(), layout, method)
         install(layer, PackedParam.replacing(dense, layout, weight))
 
 
@@ -275,7 +278,7 @@ def _operands(layer: Any, inputs: jax.Array) -> tuple[jax.Array, jax.Array | Non
     return x, bias
 
 
-def _multiplier(layer: Any) -> contraction.Multiply:
+def _multiplier(layer: Any) -> _contraction.Multiply:
     return functools.partial(layer.kernel.multiply, out_dtype=layer.preferred_element_type)
 
 

@@ -14,10 +14,11 @@ from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.placement import is_concrete
 from jax_nvfp4._swap.report import LayerReport, Report, tree_bytes
+from jax_nvfp4.nnx._graph import Visit, replace_child, walk
 from jax_nvfp4.nnx._layers import DenseExperts, Linear, dense_class, is_quantized
 from jax_nvfp4.nnx._merging import Factors, is_finite_sum, merge_dense, merge_packed
 from jax_nvfp4.nnx._param import PackedParam
-from jax_nvfp4.nnx._survey import Parameter, Visit, survey, walk
+from jax_nvfp4.nnx._survey import Parameter, survey
 from jax_nvfp4.nnx._weights import packed_parameters
 
 
@@ -35,16 +36,21 @@ def add_lora(
     """Gives NVFP4 layers an adapter of `nnx.LoRAParam`s, in place. The model's results do not change yet.
 
     Each layer adds `alpha / rank * x @ a @ b` to its product, and `alpha` defaults to `rank`. Unlike
-    `nnx.LoRA`, this fits attention projections, einsums and stacks. Embeddings and experts get none.
+    `nnx.LoRA`, this fits attention projections, einsums and stacks. Embeddings, experts and raw parameters
+    get none.
     """
     if not isinstance(rank, int) or rank < 1:
         raise ValueError(f"rank must be a positive integer, got {rank!r}.")
     if alpha is not None and not math.isfinite(alpha):
         raise ValueError(f"alpha must be finite, got {alpha!r}.")
     parameters = packed_parameters(model, include, exclude)
-    parameters = [p for p in parameters if not any(isinstance(x, nnx.Embed | DenseExperts) for x in p.layers)]
+    parameters = [
+        p
+        for p in parameters
+        if p.layers and not any(isinstance(x, nnx.Embed | DenseExperts) for x in p.layers)
+    ]
     if not parameters:
-        raise ValueError("Only embeddings and experts are selected, and they take no adapter.")
+        raise ValueError("Only embeddings, experts and raw parameters are selected, which take no adapter.")
     for parameter in parameters:
         if parameter.holder.lora_a is not None:
             raise ValueError(
@@ -162,16 +168,5 @@ def _remove(visit: Visit, layer: Any) -> None:
         if hasattr(layer, "lora"):
             del layer.lora
         object.__setattr__(layer, "__class__", Linear if is_quantized(layer) else nnx.Linear)
-        return
-    parent = visit.ancestors[-1]
-
-    def is_module(value: Any) -> bool:
-        return isinstance(value, nnx.Module)
-
-    for name, value in list(vars(parent).items()):
-        if any(leaf is visit.node for leaf in jax.tree.leaves(value, is_module)):
-            setattr(
-                parent,
-                name,
-                jax.tree.map(lambda m: layer if m is visit.node else m, value, is_leaf=is_module),
-            )
+    else:
+        replace_child(visit.ancestors[-1], visit.node, layer)

@@ -41,9 +41,10 @@ def merge_packed(param: PackedParam, factors: Factors, method: str) -> tuple[NVF
 
 def merge_dense(param: PackedParam, factors: Factors) -> tuple[jax.Array, jax.Array]:
     """Returns the sum in the layer's own shape and dtype, and the relative error of that dtype."""
-    spec = getattr(dense_sharding(param.codes, param.layout, param.dense_axes), "spec", None)
-    run = on_mesh_of(param.weight.codes, _merge_dense, (spec, PartitionSpec()))
-    return run(without_swizzle(param.weight), factors, param.pre_quant_scale, layout=param.layout)
+    sharding = dense_sharding(param.codes, param.layout, param.origin)
+    run = on_mesh_of(param.weight.codes, _merge_dense, (getattr(sharding, "spec", None), PartitionSpec()))
+    dense, error = run(without_swizzle(param.weight), factors, param.pre_quant_scale, layout=param.layout)
+    return jax.device_put(dense, sharding) if sharding and is_concrete(dense) else dense, error
 
 
 def pack_merged(dense: Any, layout: Layout, scale: Any, method: str) -> tuple[NVFP4Array, float] | None:

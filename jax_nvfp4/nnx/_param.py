@@ -1,6 +1,7 @@
 """What takes the place of the `nnx.Param` that holds a dense weight."""
 
 import functools
+import warnings
 from typing import Any, Literal, NoReturn
 
 import jax
@@ -8,20 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
-from jax.sharding import PartitionSpec
 
 from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._format.validation import check_option
 from jax_nvfp4._ops.dequantize import dequantize
-from jax_nvfp4._ops.fake_quantize import fake_quantize
-from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._ops.prepack import prepack
-from jax_nvfp4._ops.ragged_dot import ragged_dot
-from jax_nvfp4._swap.contraction import over_batch, warn_of_dense_read
 from jax_nvfp4._swap.conversion import LEAVES
 from jax_nvfp4._swap.layout import Layout
+from jax_nvfp4._swap.packed import PackedWeight
 from jax_nvfp4._swap.placement import is_concrete
-from jax_nvfp4.nnx._placement import DenseAxes, Packed, packed_like, param_like
+from jax_nvfp4._swap.reshaping import explicit_part
+from jax_nvfp4.nnx import _products
+from jax_nvfp4.nnx._contraction import over_batch
+from jax_nvfp4.nnx._placement import DenseVariable, Packed, dense_sharding, packed_like, param_like
 
 QuantizeX = bool | Literal["static"]
 QUANTIZE_X = (False, True, "static")
@@ -54,21 +54,25 @@ class SwappedParam(nnx.Module):
         raise NotImplementedError
 
     def get_value(self) -> jax.Array:
-        warn_of_dense_read()
+        _warn_of_dense_read()
         return self.dense()
 
     __jax_array__ = get_value
     __iter__ = None
 
     def __getitem__(self, key: Any) -> jax.Array:
-        warn_of_dense_read()
+        _warn_of_dense_read()
         return self.dense()[key]
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("value", "T", "mT", "astype", "reshape", "transpose"):
             return object.__getattribute__(self, name)
-        warn_of_dense_read()
+        _warn_of_dense_read()
         return self.dense() if name == "value" else getattr(self.dense(), name)
+
+    def __matmul__(self, other: Any) -> jax.Array:
+        _warn_of_dense_read()
+        return self.dense() @ other
 
     def set_value(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
@@ -90,12 +94,14 @@ class PackedParam(SwappedParam):
     """A weight in NVFP4, folded to `[*stack, *batch, N, K]`.
 
     `input_scale_bits` exists whether or not a scale was recorded (0 if not), so that a calibrated model's
-    checkpoint restores into a swapped abstract model.
+    checkpoint restores into a swapped abstract model. `is_raw` says that the model's own code multiplies by
+    it, and not a swapped layer.
     """
 
-    def __init__(self, layout: Layout, dtype: Any, variables: dict[str, Packed], dense_axes: DenseAxes):
+    def __init__(self, layout: Layout, dtype: Any, variables: dict[str, Packed], origin: DenseVariable):
         self.layout = layout
-        self.dense_axes = dense_axes
+        self.origin = origin
+        self.is_raw = False
         self.dtype = np.dtype(dtype)
         self.quantize_x: QuantizeX = False
         self.codes = variables["codes"]
@@ -128,10 +134,10 @@ class PackedParam(SwappedParam):
         if pre_quant_scale is not None:
             arrays["pre_quant_scale_bits"] = _bits(pre_quant_scale, (*leading, layout.k))
         if isinstance(old, PackedParam):  # The codes have the folded weight's axes.
-            make, axes = packed_like(old.codes, layout.folded), old.dense_axes
+            make, origin = packed_like(old.codes, layout.folded), old.origin
         else:
-            make, axes = packed_like(old, layout), DenseAxes.of(old, layout)
-        return cls(layout, weight.dtype, {name: make(name, array) for name, array in arrays.items()}, axes)
+            make, origin = packed_like(old, layout), DenseVariable.of(old, layout)
+        return cls(layout, weight.dtype, {name: make(name, array) for name, array in arrays.items()}, origin)
 
     def store(self, other: "PackedParam") -> None:
         """Takes the weight and the input's scales of `other`, and keeps its own adapter and options."""
@@ -139,9 +145,17 @@ class PackedParam(SwappedParam):
             setattr(self, name, getattr(other, name))
         self.set_prepacked(self.swizzled_scales is not None)
 
-    def as_param(self, dense: Any) -> nnx.Param:
-        """Wraps a dense array, with the sharding and metadata of the `nnx.Param` that this replaced."""
-        return param_like(self.codes, self.layout, self.dense_axes, dense)
+    def as_param(self, dense: Any) -> nnx.Variable:
+        """Wraps a dense array, with the class and metadata of the variable that this replaced."""
+        return param_like(self.codes, self.layout, self.origin, dense)
+
+    def as_leaf(self) -> PackedWeight:
+        """Returns the weight as `accept_packed` takes it."""
+        mesh, spec = jax.typeof(self.codes.get_value()).sharding.mesh, None
+        if mesh.explicit_axes:
+            sharding: Any = dense_sharding(self.codes, self.layout, self.origin)
+            spec = tuple(explicit_part(sharding.spec, mesh))[-self.layout.ndim :]
+        return PackedWeight(self.weight, self.layout, self.quantize_x, spec)
 
     @property
     def weight(self) -> NVFP4Array:
@@ -178,12 +192,14 @@ class PackedParam(SwappedParam):
             self.swizzled_scales, self.swizzled_for = Packed(weight.swizzled_scales), weight.swizzled_for
 
     def multiply(self, x: jax.Array, bias: jax.Array | None, out_dtype: Any = None) -> jax.Array:
-        one = functools.partial(_multiply, bool(self.quantize_x), self.lora_scale, out_dtype)
+        one = functools.partial(_products.multiply, bool(self.quantize_x), self.lora_scale, out_dtype)
         adapter = _value(self.lora_a), _value(self.lora_b)
         return over_batch(one, self.layout)(x, bias, self._unstacked(), *self._input_scales(), *adapter)
 
     def multiply_groups(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
-        return _multiply_groups(self.quantize_x, x, group_sizes, self._unstacked(), *self._input_scales())
+        return _products.multiply_groups(
+            bool(self.quantize_x), x, group_sizes, self._unstacked(), *self._input_scales()
+        )
 
     def rows(self, indices: jax.Array, dtype: Any) -> jax.Array:
         # An index out of range reads all ones, which as a row's scale is NaN: the dense layer's answer.
@@ -219,57 +235,17 @@ class PackedParam(SwappedParam):
         return weight
 
 
-# These are jitted so that an eager call moves no constant to the device, which a transfer guard forbids.
-
-
-@jax.jit(static_argnums=(0, 1, 2), inline=True)
-def _multiply(
-    quantize_x: bool,
-    lora_scale: float,
-    out_dtype: Any,
-    x: jax.Array,
-    bias: jax.Array | None,
-    weight: NVFP4Array,
-    input_scale: jax.Array | None,
-    pre_quant_scale: jax.Array | None,
-    lora_a: Any,
-    lora_b: Any,
-) -> jax.Array:
-    y = matmul(
-        x if pre_quant_scale is None else _scaled(x, pre_quant_scale),
-        weight.T,
-        bias,
-        quantize_x=quantize_x,
-        input_scale=input_scale,
-        preferred_element_type=out_dtype,
-    )
-    return y if lora_a is None else y + _low_rank(x, lora_a, lora_b * lora_scale).astype(y.dtype)
-
-
-@jax.jit(static_argnums=0, inline=True)
-def _multiply_groups(
-    quantize_x: QuantizeX,
-    x: jax.Array,
-    group_sizes: jax.Array,
-    weight: NVFP4Array,
-    input_scale: jax.Array | None,
-    pre_quant_scale: jax.Array | None,
-) -> jax.Array:
-    def per_row(values: Any) -> Any:
-        return None if values is None else jnp.repeat(values, group_sizes, 0, total_repeat_length=len(x))
-
-    if pre_quant_scale is not None:
-        x = _scaled(x, per_row(pre_quant_scale))
-    if quantize_x:
-        x = fake_quantize(
-            x, axis=-1, method="absmax", scale=per_row(input_scale), per_row=input_scale is None
-        )
-    return ragged_dot(x, weight.T, group_sizes)
-
-
 def low_rank_update(a: jax.Array, b: jax.Array) -> jax.Array:
     """What an adapter adds to the `[..., N, K]` matrices."""
     return jnp.matmul(a, b, precision="highest", preferred_element_type=jnp.float32).swapaxes(-1, -2)
+
+
+def _warn_of_dense_read() -> None:
+    warnings.warn(
+        "The model reads an NVFP4 weight itself, so the weight is dequantized on every call. Give "
+        "quantize_model example arguments and call the model itself, or exclude the weight from the swap.",
+        stacklevel=3,
+    )
 
 
 def _value(variable: nnx.Variable | None) -> Any:
@@ -282,15 +258,3 @@ def _bits(values: Any, shape: tuple[int, ...]) -> jax.Array:
 
 def _floats(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
-
-
-def _scaled(x: jax.Array, scale: jax.Array) -> jax.Array:
-    """Multiplies in float32, with no implicit promotion of rank or dtype."""
-    return (x.astype(jnp.float32) * lax.broadcast_to_rank(scale, x.ndim)).astype(x.dtype)
-
-
-def _low_rank(x: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-    # An Explicit mesh must be told where a sum over a sharded K goes.
-    sharding = jax.typeof(x).sharding
-    summed = sharding.update(spec=PartitionSpec(*sharding.spec[:-1])) if sharding.spec[-1] else None
-    return jnp.dot(x, a.astype(x.dtype), out_sharding=summed) @ b.astype(x.dtype)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,24 +20,26 @@ class Packed(nnx.Variable):
 
 
 @dataclasses.dataclass(frozen=True)
-class DenseAxes:
-    """How a layer's own axes were sharded before folding merged them. Stack axes are left out.
+class DenseVariable:
+    """What the packed variables do not say about the dense one. Stack axes are left out.
 
     Attributes:
+        kind: Its class.
         names: Flax's `out_sharding` names, if it had any.
         spec: The array's mesh axes. They are only a hint, so sharded and unsharded models compare equal.
     """
 
+    kind: type
     names: tuple[Any, ...] | None
     spec: tuple[Any, ...] = dataclasses.field(compare=False, repr=False)
 
     @classmethod
-    def of(cls, variable: nnx.Variable, layout: Layout) -> "DenseAxes":
+    def of(cls, variable: nnx.Variable, layout: Layout) -> "DenseVariable":
         value, names = variable.get_value(), _names(variable)
         spec = getattr(_sharding(value), "spec", ())
         if names and len(names) != layout.ndim:
             names = _padded(names, len(value.shape))[-layout.ndim :]
-        return cls(names, _padded(spec, len(value.shape))[-layout.ndim :])
+        return cls(type(variable), names, _padded(spec, len(value.shape))[-layout.ndim :])
 
 
 def packed_like(old: nnx.Variable, layout: Layout) -> Callable[[str, Any], Packed]:
@@ -50,12 +52,15 @@ def packed_like(old: nnx.Variable, layout: Layout) -> Callable[[str, Any], Packe
 
     def make(leaf: str, array: Any) -> Packed:
         annotations = metadata | {"out_sharding": leaf_names(leaf, names)} if names else metadata
+        # Under a trace only the names know the sharding, so Flax applies them. Elsewhere it may lack a mesh.
+        if isinstance(array, jax.core.Tracer) and old.eager_sharding:
+            return Packed(placement.put(leaf, array), **annotations)
         return _variable(Packed, placement.put(leaf, array), annotations, old.eager_sharding)
 
     return make
 
 
-def dense_sharding(codes: Packed, layout: Layout, axes: DenseAxes) -> jax.sharding.Sharding | None:
+def dense_sharding(codes: Packed, layout: Layout, origin: DenseVariable) -> jax.sharding.Sharding | None:
     """Returns the sharding of the dense weight that these codes stand for, or `None` if they have none."""
     value = codes.get_value()
     sharding = Placement.of(value, layout.folded).sharding
@@ -70,7 +75,7 @@ def dense_sharding(codes: Packed, layout: Layout, axes: DenseAxes) -> jax.shardi
         return math.prod(sharding.mesh.shape.get(name, 0) for name in mesh_axes(entry))
 
     # The hint holds unless the model has been sharded in another way since.
-    spec = (*folded[: len(shape) - layout.ndim], *axes.spec)
+    spec = (*folded[: len(shape) - layout.ndim], *origin.spec)
     if all(shards(entry) and size % shards(entry) == 0 for size, entry in zip(shape, spec, strict=True)):
         hinted = sharding.update(spec=PartitionSpec(*spec))
         if Placement.of(jax.ShapeDtypeStruct(shape, "f4", sharding=hinted), layout).sharding == sharding:
@@ -83,25 +88,18 @@ def dense_sharding(codes: Packed, layout: Layout, axes: DenseAxes) -> jax.shardi
     return sharding.update(spec=PartitionSpec(*map(entries.get, range(len(shape)))))
 
 
-def param_like(codes: Packed, layout: Layout, axes: DenseAxes, dense: Any) -> nnx.Param:
-    """Makes the `nnx.Param` of a dense array, placed and annotated as the one that these codes replaced."""
-    metadata, sharding = _metadata(codes), dense_sharding(codes, layout, axes)
-    if axes.names:
+def param_like(codes: Packed, layout: Layout, origin: DenseVariable, dense: Any) -> nnx.Variable:
+    """Wraps a dense array, which is in its place already, as the variable that these codes replaced."""
+    metadata = _metadata(codes)
+    if origin.names:
         stack = (_names(codes) or ())[: -2 - len(layout.batch)]
-        metadata["out_sharding"] = (*stack, *axes.names)
-    if sharding is not None:
-        place = jax.sharding.reshard if isinstance(dense, jax.core.Tracer) else jax.device_put
-        dense = place(dense, sharding)
-    return _variable(nnx.Param, dense, metadata, codes.eager_sharding)
+        metadata["out_sharding"] = (*stack, *origin.names)
+    return _variable(origin.kind, dense, metadata, codes.eager_sharding)
 
 
-def _variable(kind: Any, array: Any, metadata: Mapping[str, Any], eager_sharding: bool) -> Any:
-    # Under a trace only the names know the sharding, so Flax applies them. Elsewhere it may lack a mesh.
-    if isinstance(array, jax.core.Tracer) and eager_sharding:
-        return kind(array, **metadata)
-    variable = kind(array, eager_sharding=eager_sharding)
-    variable.set_metadata(variable.get_metadata() | metadata)
-    return variable
+def _variable(kind: Any, array: Any, metadata: dict[str, Any], eager_sharding: bool) -> Any:
+    """Makes a variable without the sharding constraint that its constructor would derive from `metadata`."""
+    return kind.from_metadata(array, Packed(array, eager_sharding=eager_sharding).get_metadata() | metadata)
 
 
 def _metadata(variable: nnx.Variable) -> dict[str, Any]:

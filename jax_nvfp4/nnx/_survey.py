@@ -1,50 +1,57 @@
 """Finds a model's weights, and decides which of them a swap takes."""
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
-import jax
 from flax import nnx
 
 from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
 from jax_nvfp4._swap.patterns import Patterns, Selection
 from jax_nvfp4._swap.placement import is_concrete
+from jax_nvfp4.nnx._graph import Visit, replace_child, walk
 from jax_nvfp4.nnx._layers import SWAPPABLE, install, layout_of, param_name
-from jax_nvfp4.nnx._param import SwappedParam
+from jax_nvfp4.nnx._param import PackedParam, SwappedParam
 
 # These compute with a function of their inner layer's parameters.
 _REPARAMETERIZERS = (nnx.WeightNorm, nnx.SpectralNorm)
 _BASE_SCALES = "nvfp4_base_scales"
 
 
-@dataclasses.dataclass(frozen=True)
-class Visit:
-    """A module or variable, and one way to reach it."""
-
-    path: str
-    node: Any
-    ancestors: tuple[Any, ...]
-
-
 @dataclasses.dataclass(eq=False)
 class Parameter:
-    """One weight, and every layer that uses it. `holder` is its variable, or its `PackedParam`."""
+    """One weight of a model, and everything that holds it.
+
+    Attributes:
+        holder: Its variable, or its `PackedParam`.
+        places: The module that holds it, by each path to it.
+        layers: The stock layers that multiply by it. There are none if it is raw.
+        raw_layout: Its layout, if the model's own code multiplies by it.
+        obstacle: Why it cannot be packed.
+        unselected: Why the user's patterns leave it out.
+    """
 
     holder: Any
+    places: dict[str, nnx.Module]
     paths: list[str] = dataclasses.field(default_factory=list)
     layers: list[nnx.Module] = dataclasses.field(default_factory=list)
+    raw_layout: Layout | None = None
     obstacle: str | None = None
     unselected: str | None = None
 
     @property
     def path(self) -> str:
+        """Its name for patterns and the report. That of a layer's weight is the layer's."""
         return self.paths[0]
 
     @property
+    def key(self) -> str:
+        """The first path to the variable itself."""
+        return next(iter(self.places))
+
+    @property
     def layout(self) -> Layout:
-        return layout_of(self.layers[0])
+        return self.raw_layout or layout_of(self.layers[0])
 
     @property
     def reason_to_skip(self) -> str | None:
@@ -52,10 +59,16 @@ class Parameter:
             return "already NVFP4"
         return self.obstacle or self.unselected
 
+    def make_raw(self, layout: Layout | None, obstacle: str | None) -> None:
+        """Leaves its products to the model's own code."""
+        self.layers, self.raw_layout, self.obstacle = [], layout, obstacle
+
     def install(self, holder: SwappedParam | nnx.Variable) -> None:
-        self.holder = holder
         for layer in self.layers:
             install(layer, holder)
+        for owner in self.places.values() if self.raw_layout else ():
+            replace_child(owner, self.holder, holder)
+        self.holder = holder
 
     def remember_base(self, base: NVFP4Array) -> None:
         """Notes the second-level scales of the weight that this dense one is an update of."""
@@ -64,34 +77,14 @@ class Parameter:
 
     def pop_base(self) -> tuple[float, ...] | None:
         """Returns and forgets what `remember_base` noted."""
-        scales = getattr(self.layers[0], _BASE_SCALES, None)
+        scales = getattr(self.layers[0], _BASE_SCALES, None) if self.layers else None
         if scales is not None:
             delattr(self.layers[0], _BASE_SCALES)
         return scales
 
 
-def walk(node: Any, path: str = "", ancestors: tuple[Any, ...] = ()) -> Iterator[Visit]:
-    """Visits a shared node once for each path to it, where `nnx.iter_graph` keeps only the first."""
-    if any(node is ancestor for ancestor in ancestors):
-        return
-    if _is_node(node):
-        yield Visit(path, node, ancestors)
-    if isinstance(node, nnx.Variable | SwappedParam):
-        return
-    if isinstance(node, nnx.Pytree):
-        children, ancestors = list(vars(node).items()), (*ancestors, node)
-        children.sort(key=lambda item: (len(item[0]) * item[0].isdigit(), item[0]))
-    else:
-        leaves = jax.tree.leaves_with_path(node, is_leaf=_is_node)
-        children = [
-            (jax.tree_util.keystr(p, simple=True, separator="."), v) for p, v in leaves if _is_node(v)
-        ]
-    for name, child in children:
-        yield from walk(child, f"{path}.{name}" if path else name, ancestors)
-
-
 def survey(model: Any, include: Patterns = None, exclude: Patterns = None) -> list[Parameter]:
-    """Every kernel, and every other matrix of weights, so that a report can say why it stays dense."""
+    """Lists every layer's weight and every other matrix, so that a report can say why it stays dense."""
     if not any(isinstance(visit.node, nnx.Module) for visit in walk(model)):
         raise TypeError(f"The model must be an nnx.Module, got {type(model).__name__}.")
     uses: dict[int, list[Visit]] = {}
@@ -109,10 +102,6 @@ def survey(model: Any, include: Patterns = None, exclude: Patterns = None) -> li
     return parameters
 
 
-def _is_node(value: Any) -> bool:
-    return isinstance(value, nnx.Pytree | nnx.Variable)
-
-
 def _is_dense_embedding(layer: nnx.Module) -> bool:
     return isinstance(layer, nnx.Embed) and not isinstance(layer.embedding, SwappedParam)
 
@@ -126,7 +115,7 @@ def _is_layer_param(visit: Visit) -> bool:
 
 
 def _is_weight(visit: Visit) -> bool:
-    if _is_layer_param(visit):
+    if _is_layer_param(visit) or isinstance(visit.node, SwappedParam):
         return True
     if not isinstance(visit.node, nnx.Param) or isinstance(visit.ancestors[-1], (*SWAPPABLE, nnx.LoRA)):
         return False
@@ -135,7 +124,7 @@ def _is_weight(visit: Visit) -> bool:
 
 
 def _parameter(visits: list[Visit]) -> Parameter:
-    parameter, layouts = Parameter(visits[0].node), set()
+    parameter, layouts = Parameter(visits[0].node, {v.path: v.ancestors[-1] for v in visits}), set()
     for visit in visits:
         layer = visit.ancestors[-1]
         parameter.paths.append(visit.path.rpartition(".")[0] if _is_layer_param(visit) else visit.path)
@@ -152,4 +141,6 @@ def _parameter(visits: list[Visit]) -> Parameter:
             parameter.layers.append(layer)
     if len(layouts) > 1:
         parameter.obstacle = f"{' and '.join(parameter.paths)} contract different axes of it"
+    if isinstance(parameter.holder, PackedParam) and parameter.holder.is_raw:
+        parameter.make_raw(parameter.holder.layout, None)
     return parameter

@@ -1,6 +1,7 @@
 """`quantize_model`."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -10,14 +11,17 @@ import numpy as np
 
 from jax_nvfp4._format.specification import METHODS, second_level_scale
 from jax_nvfp4._format.validation import check_option
+from jax_nvfp4._swap.calibration.batches import as_arguments, collect
 from jax_nvfp4._swap.calibration.calibrator import Outcome
 from jax_nvfp4._swap.conversion import convert, largest_magnitudes
 from jax_nvfp4._swap.modes import default_modes
-from jax_nvfp4._swap.patterns import Patterns
+from jax_nvfp4._swap.patterns import Patterns, Selection
 from jax_nvfp4._swap.report import LayerReport, Report, nothing_packed, tree_bytes
-from jax_nvfp4.nnx._calibrate import calibrate
+from jax_nvfp4.nnx._calibrate import calibrate_stock_layers
 from jax_nvfp4.nnx._merging import pack_merged
 from jax_nvfp4.nnx._param import QUANTIZE_X, PackedParam, QuantizeX
+from jax_nvfp4.nnx._raw_call import accept_raw_params
+from jax_nvfp4.nnx._raw_search import ExampleCall
 from jax_nvfp4.nnx._survey import Parameter, survey
 from jax_nvfp4.nnx._weights import apply_options
 
@@ -25,7 +29,7 @@ from jax_nvfp4.nnx._weights import apply_options
 @default_modes()
 def quantize_model(
     model: Any,
-    *,
+    *example_args: Any,
     include: Patterns = None,
     exclude: Patterns = None,
     method: str = "mse",
@@ -35,19 +39,23 @@ def quantize_model(
     quantize_x: QuantizeX = False,
     prepack: bool = False,
     progress: Callable[[int, int, str], None] | None = None,
+    **example_kwargs: Any,
 ) -> Report:
-    """Swaps a model's linear layers for NVFP4 ones, in place.
+    """Packs a model's weights in NVFP4, in place: those of stock layers, and raw parameters.
 
     Patterns, options and weights are all checked, and calibration is run, before the first layer changes.
-    Then each dense kernel is let go as soon as it is packed.
+    Then each dense weight is let go as soon as it is packed.
 
     Args:
         model: An NNX model, concrete or abstract.
+        *example_args, **example_kwargs: Arguments for one call of the model, which is traced and not run.
+            They may be abstract. With them, the raw `nnx.Param`s that it multiplies by are packed too.
         include: Globs over dotted paths, or compiled regexes. A glob matches any run of a path's components.
-            The default is every layer but embeddings.
+            The default is every weight but embeddings and the heads that are tied to them.
         exclude: Layers to leave dense, whatever `include` says.
         method: "mse" or "absmax". With `calibration`, it serves the layers that got too little data.
-        calibration: Batches for `model(batch)`. Turns on GPTQ, and records each layer's `input_scale`.
+        calibration: Batches for `model(batch)`, or tuples like `example_args`. Turns on GPTQ, and records
+            each layer's `input_scale`.
         calibration_memory: The bytes of activations that calibration may hold, and those of statistics. With
             less it takes more passes over the batches.
         share_scales: Groups of sibling layers' names, such as `("q_proj", "k_proj", "v_proj")`, that get one
@@ -65,21 +73,34 @@ def quantize_model(
     check_option("quantize_x", quantize_x, QUANTIZE_X)
     check_option("prepack", prepack, (False, True))
     parameters = survey(model, include, exclude)
+    batches = [] if calibration is None else collect(calibration, calibration_memory)
+    calibrate: Callable[..., tuple[dict[Parameter, Outcome], str]] = functools.partial(
+        calibrate_stock_layers, model
+    )
+    if example_args or example_kwargs:
+        selection = Selection.of(include, exclude, [path for p in parameters for path in p.paths])
+        calibrate = ExampleCall(model, parameters, selection, example_args, example_kwargs).calibrate
+        batches = [as_arguments(batch, example_args) for batch in batches]
     lines = {p: LayerReport.of_skipped(p.path, _stored(p), p.reason_to_skip or "") for p in parameters}
     chosen = [parameter for parameter in parameters if not parameter.reason_to_skip]
     if not chosen and not any(isinstance(p.holder, PackedParam) and not p.unselected for p in parameters):
-        raise nothing_packed(lines.values())
+        error = nothing_packed(lines.values())
+        if not example_args and not example_kwargs:
+            error.add_note("Raw parameters are packed only if example arguments follow the model.")
+        raise error
     largest = {p: largest_magnitudes(p.path, p.holder.get_value(), p.layout) for p in chosen}
     _share(largest, share_scales, parameters)
 
     outcomes: dict[Parameter, Outcome] = {}
     note = ""
-    if calibration is not None and chosen:
+    if batches and chosen:
         outcomes, note = calibrate(
-            model, largest, calibration, method=method, memory=calibration_memory, progress=progress
+            largest, batches, method=method, memory=calibration_memory, progress=progress
         )
     if quantize_x == "static":
         for parameter in chosen:
+            if parameter.raw_layout:
+                raise ValueError(f'{parameter.path} is a raw parameter, which takes no quantize_x="static".')
             if parameter not in outcomes and largest[parameter] is not None:
                 raise ValueError(
                     f'quantize_x="static" needs calibration to reach {parameter.path}. Nothing was swapped.'
@@ -95,6 +116,10 @@ def quantize_model(
             facts["note"] = note and "calibration never reached it"
             if progress:
                 progress(next(finished), len(chosen), parameter.path)
+        if parameter.raw_layout:
+            parameter.holder.is_raw = True
+            for module in (model, *parameter.places.values()):
+                accept_raw_params(module)
         apply_options(parameter, quantize_x, prepack)
         lines[parameter] = dataclasses.replace(
             lines[parameter], bytes_after=tree_bytes(_stored(parameter)), **facts
@@ -108,23 +133,13 @@ def _pack(parameter: Parameter, method: str, largest: Any, outcome: Outcome | No
     if base and (merged := pack_merged(dense, layout, base, method)):
         weight, facts = merged[0], {"method": "stochastic", "error": merged[1]}
     elif outcome:
-        weight, facts = outcome.weight, _facts(parameter, outcome, method)
+        weight, facts = outcome.weight, outcome.facts(method)
     else:
         weight, error = convert(dense, layout, method, largest)
         facts = {"method": method, "error": error}
     input_scale = outcome and second_level_scale(jnp.asarray(outcome.largest_input, jnp.float32), "absmax")
     parameter.install(PackedParam.replacing(parameter.holder, layout, weight, input_scale))
     return facts
-
-
-def _facts(parameter: Parameter, outcome: Outcome, fallback: str) -> dict[str, Any]:
-    count, note = outcome.largest_input.size, ""
-    if outcome.fitted < count:
-        note = f"too little calibration data ({outcome.rows} rows for {parameter.layout.k} inputs)"
-        note += (
-            f", so {fallback} for {count - outcome.fitted} of its {count} matrices" if outcome.fitted else ""
-        )
-    return {"method": "gptq" if outcome.fitted else fallback, "error": outcome.error, "note": note}
 
 
 def _stored(parameter: Parameter) -> Any:

@@ -111,9 +111,8 @@ def configure(
 def apply_options(parameter: Parameter, quantize_x: QuantizeX | None, prepack: bool | None) -> None:
     if quantize_x is not None:
         parameter.holder.quantize_x = quantize_x
-    if prepack is not None and not isinstance(
-        parameter.layers[0], DenseExperts
-    ):  # ragged_dot never reads it.
+    # Neither ragged_dot nor a raw parameter's products read the second copy.
+    if prepack is not None and parameter.layers and not isinstance(parameter.layers[0], DenseExperts):
         parameter.holder.set_prepacked(prepack)
 
 
@@ -152,6 +151,8 @@ def _layers_that_hold(variable: nnx.Variable, layer: nnx.Module) -> list[nnx.Mod
 
 
 def _check_static_scale(name: str, param: PackedParam, quantize_x: QuantizeX | None) -> None:
+    if quantize_x == "static" and param.is_raw:
+        raise ValueError(f'{name} is a raw parameter, which takes no quantize_x="static". Pass True.')
     bits = param.input_scale_bits.get_value()
     if quantize_x == "static" and is_concrete(bits) and not holds(lambda b: b > 0, bits):
         raise ValueError(

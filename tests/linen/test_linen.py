@@ -8,12 +8,12 @@ import optax
 import pytest
 from flax import linen as nn
 from flax import traverse_util
-from zoo import D, assert_close, assert_same_bits, filled, normal, rounded
+from zoo import D, assert_close, assert_same_bits, distance, filled, normal, rounded
 
 import jax_nvfp4 as nvfp4
 from jax_nvfp4 import linen as linen4
 
-pytestmark = pytest.mark.filterwarnings("error:The model reads")
+pytestmark = pytest.mark.filterwarnings("error:The packed weight")
 X = normal(2, 3, D)
 
 
@@ -154,13 +154,12 @@ def test_abstract_variables_patterns_and_reasons():
     swapped, packed = linen4.quantize_model(module, variables, X, exclude="last")
     assert packed["nvfp4"]["plain"]["kernel"]["codes"] == jax.ShapeDtypeStruct((D, D // 2), jnp.uint8)
     assert {line.path: line.note for line in swapped.nvfp4_report.skipped} == {
-        "conv": "no Dense, DenseGeneral or Einsum alone uses it",
-        "embed": "it is not the kernel of a Dense, DenseGeneral or Einsum",
-        "hooked": "it has its own dot_general",
+        "conv": "no product uses it, but conv_general_dilated does",
+        "embed": "embeddings are swapped only if included",
         "last": "excluded by 'last'",
-        "normed": "WeightNorm rewrites its kernel",
+        "normed": "no product uses it, but mul does",
         "odd": "it has an odd number of inputs (3)",
-        "tied": "no Dense, DenseGeneral or Einsum alone uses it",
+        "tied": "its products contract different axes of it",
     }
     with pytest.raises(ValueError, match="matches no layer"):
         linen4.quantize_model(module, variables, X, include="nothing")
@@ -190,3 +189,44 @@ def test_equinox_through_tree_at():
     assert_close(gradient.bias, dense_gradient.bias)
     assert not jax.tree.leaves(gradient.weight)
     assert_same_bits(eqx.apply_updates(swapped, gradient).weight, swapped.weight)
+
+
+class Raw(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        init = nn.with_logical_partitioning(nn.initializers.normal(), ("heads", "embed", None))
+        x = jnp.einsum("btd,hdn->bthn", x, self.param("heads", init, (2, D, 16))).reshape(x.shape)
+        gate = jax.lax.top_k(x @ self.param("router", nn.initializers.normal(), (D, 4)), 1)[0]
+        table = self.param("table", nn.initializers.normal(), (D, D))
+        return nn.Dense(D)(gate * x + table[jnp.arange(3)]) @ table.T
+
+    def branching(self, x):
+        return self(x if x.sum() > 1e9 else -x)
+
+
+def test_raw_params_are_packed_but_tables_and_routers_only_on_request():
+    module = Raw()
+    variables = filled(shapes_of(module, X))
+    swapped, packed = linen4.quantize_model(module, variables, X)
+    assert [line.path for line in swapped.nvfp4_report.swapped] == ["Dense_0", "heads"]
+    assert [line.path for line in swapped.nvfp4_report.skipped] == ["router", "table"]
+    assert packed["nvfp4"]["heads"]["codes"].names == ("heads", "embed")
+    swapped, packed = linen4.quantize_model(swapped, packed, X, include="table")
+
+    dense = twin(nn.unbox(variables))
+    dense["params"] |= {name: rounded(dense["params"][name], (1,)) for name in ("heads", "table")}
+    assert_close(apply(swapped, packed), apply(module, dense))
+    assert_close(apply(swapped, nn.unbox(packed)), apply(module, dense))
+    with pytest.warns(RuntimeWarning, match="cannot be traced"):
+        assert_close(swapped.apply(packed, X, method="branching"), module.apply(dense, -X))
+
+
+def test_calibration_beats_mse_on_unseen_inputs():
+    mixing = normal(D, D, seed=9) * jnp.geomspace(1, 0.01, D)[:, None]
+    x, *batches = (normal(256, D, seed=seed) @ mixing for seed in range(3))
+    module = Scanned()
+    variables = filled(shapes_of(module, x))
+    plain, calibrated = (linen4.quantize_model(module, variables, x, calibration=c) for c in (None, batches))
+    assert calibrated[0].nvfp4_report.swapped[0].method == "gptq"
+    before, after = (distance(m.apply(v, x), module.apply(variables, x)) for m, v in (plain, calibrated))
+    assert after < 0.8 * before

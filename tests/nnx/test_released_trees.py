@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
-import pytest
 from flax import nnx
 from released_models import Adapted, Stock, WithRaw, X, swap_and_adapt
 from safetensors.numpy import load_file
@@ -46,11 +45,27 @@ def test_a_calibrated_nnx_model_with_adapters():
     assert model.attention.query.kernel.input_scale == EXPECTED["nnx/input_scale"]
 
 
-@pytest.mark.parametrize(("name", "module"), [("linen", Stock()), ("linen_with_raw", WithRaw())])
-def test_a_swapped_linen_model(name, module):
-    swapped, target = linen4.quantize_model(module, jax.eval_shape(module.init, jax.random.key(0), X), X)
+def apply(module, variables):
     with jax.default_matmul_precision("highest"):
-        assert_close(jax.jit(swapped.apply)(restore(name, target), X), EXPECTED[name])
+        return jax.jit(module.apply)(variables, X)
+
+
+def test_a_swapped_linen_model():
+    swapped, target = linen4.quantize_model(Stock(), jax.eval_shape(Stock().init, jax.random.key(0), X), X)
+    assert_close(apply(swapped, restore("linen", target)), EXPECTED["linen"])
+
+
+def test_a_linen_model_whose_raw_param_was_left_dense():
+    shapes = jax.eval_shape(WithRaw().init, jax.random.key(0), X)
+    swapped, target = linen4.quantize_model(WithRaw(), shapes, X, exclude="raw")
+    variables = restore("linen_with_raw", target)
+    assert_close(apply(swapped, variables), EXPECTED["linen_with_raw"])
+
+    # Today's default swap runs that tree too, and a second swap brings it up to date.
+    default, target = linen4.quantize_model(WithRaw(), shapes, X)
+    assert_close(apply(default, variables), EXPECTED["linen_with_raw"])
+    _, migrated = linen4.quantize_model(swapped, variables, X)
+    assert jax.tree.structure(migrated) == jax.tree.structure(target)
 
 
 def test_a_checkpoint():

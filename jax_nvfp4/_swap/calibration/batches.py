@@ -44,6 +44,18 @@ def collect(batches: Iterable[Any], memory: int) -> Sequence[Any]:
     return kept
 
 
+def as_arguments(batch: Any, args: Sequence[Any]) -> tuple[Any, ...]:
+    """Returns a batch as a tuple like the example arguments. It may be that tuple, or the one argument."""
+    structure: Any = jax.tree.structure(batch)
+    is_the_argument = len(args) == 1 and structure == jax.tree.structure(args[0])
+    batch = batch if type(batch) is tuple and not is_the_argument else (batch,)
+    if args and len(batch) != len(args):
+        raise ValueError(
+            f"Each calibration batch must be a tuple of {len(args)} arguments, got {len(batch)}."
+        )
+    return batch
+
+
 def trace(forward: Callable[[Any, Any], Any], state: Any, batches: Sequence[Any]) -> list[Traced] | None:
     """Traces `forward(state, batch)` for each batch. Returns `None` if the model needs an array's values.
 

@@ -60,6 +60,14 @@ def survey(jaxpr: Any, weights: Iterable[int]) -> dict[int, Uses]:
     return uses
 
 
+def returns_unchanged(jaxpr: Any, inputs: Sequence[int]) -> list[bool]:
+    """Says for each output whether it is the input at the given position, however it was passed around."""
+    variables = walker.unclosed(jaxpr).invars
+    views = [View.of_dense(v.aval.shape, i) if i in inputs else None for i, v in enumerate(variables)]
+    results = _Survey({i: Uses() for i in inputs}).run(jaxpr, views)
+    return [views[i].is_same(result) for i, result in zip(inputs, results, strict=True)]  # type: ignore[union-attr]
+
+
 class _Survey:
     """Each value is a view, or the set of the weights whose products it was computed from."""
 
