@@ -29,6 +29,8 @@ def accept_packed(fn: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not callable(fn):
         raise TypeError(f"accept_packed takes a function, got {type(fn).__name__}.")
+    if not jax.tree_util.all_leaves([fn]):  # A model that holds its own weights, as in Equinox.
+        return functools.partial(accept_packed(_call), fn)
     compiled, warned = _compile(fn), set()
 
     @functools.wraps(fn, updated=())
@@ -49,6 +51,10 @@ def accept_packed(fn: Callable[..., Any]) -> Callable[..., Any]:
         return rest.filled(results)
 
     return accepting
+
+
+def _call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return model(*args, **kwargs)
 
 
 def _compile(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,8 @@
 """Separates the arrays in a tree, which JAX traces, from its other leaves."""
 
+import contextlib
 import dataclasses
+import pickle
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -25,25 +27,31 @@ class Static:
 
     structure: Any
     leaves: tuple[Any, ...]
+    _key: Any = dataclasses.field(init=False, repr=False)
 
     def filled(self, arrays: Iterable[Any]) -> Any:
         """Returns the tree, with `arrays` in the places of its own."""
         remaining = iter(arrays)
         return self.structure.unflatten([next(remaining) if leaf is _ARRAY else leaf for leaf in self.leaves])
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_key", (self.structure, tuple(map(_identity, self.leaves))))
+
     def __hash__(self) -> int:
-        return hash(self._key())
+        return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and self._key() == other._key()
+        return isinstance(other, Static) and self._key == other._key
 
-    def _key(self) -> Any:
-        # 1, 1.0 and True are equal in Python. A leaf that has no hash may have changed since the last call.
-        try:
-            hash(self.leaves)
-        except TypeError:
-            return id(self)
-        return self.structure, self.leaves, tuple(map(type, self.leaves))
+
+def _identity(leaf: Any) -> Any:
+    """Returns what tells a leaf from all that a function might treat otherwise, as it may 1, 1.0 and True."""
+    with contextlib.suppress(TypeError):
+        return type(leaf), hash(leaf), leaf
+    # A leaf with no hash, such as a mutable config, counts by its contents now.
+    with contextlib.suppress(TypeError, AttributeError, pickle.PicklingError):
+        return pickle.dumps(leaf)
+    return object()
 
 
 def split(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> tuple[list[Any], Static]:

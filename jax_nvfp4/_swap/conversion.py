@@ -59,14 +59,39 @@ def convert(
     return place(NVFP4Array(*leaves, dtype=dtype), kernel, layout), known_error
 
 
-def pack(path: str, kernel: Any, layout: Layout, method: str) -> tuple[NVFP4Array, float | None]:
-    """Checks and converts a kernel. A large stack in host memory goes to the device in parts."""
+def pack(
+    path: str, kernel: Any, layout: Layout, method: str, narrowed: bool = False
+) -> tuple[NVFP4Array, float | None]:
+    """Checks and converts a kernel. A large stack in host memory goes to the device in parts.
+
+    Args:
+        narrowed: Whether the values must survive a cast to 16 bits. See `for_power_of_two_scales`.
+    """
     if not isinstance(kernel, np.ndarray):
-        return convert(kernel, layout, method, largest_magnitudes(path, kernel, layout))
-    parts = [pack(path, jnp.asarray(part), of_part, method) for part, of_part in _host_parts(kernel, layout)]
+        largest = largest_magnitudes(path, kernel, layout)
+        if narrowed and largest is not None:
+            largest = for_power_of_two_scales(largest, method)
+        return convert(kernel, layout, method, largest)
+    parts = [
+        pack(path, jnp.asarray(part), of_part, method, narrowed)
+        for part, of_part in _host_parts(kernel, layout)
+    ]
     joined = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *(weight for weight, _ in parts))
     errors = [error for _, error in parts if error is not None]
     return joined, math.sqrt(np.mean(np.square(errors))) if errors else None
+
+
+@default_modes()
+def for_power_of_two_scales(largest: np.ndarray, method: str) -> np.ndarray:
+    """Raises each matrix's largest magnitude until its second-level scale is a power of two.
+
+    A code times a block scale has six significant bits, so the dequantized values are then exact in bfloat16.
+    A model that casts such a weight down computes what `matmul` does, which never rounds a weight.
+    """
+    with jax.ensure_compile_time_eval():
+        top = round(1 / float(specification.second_level_scale(jnp.ones((), np.float32), method)))
+    raised = np.ldexp(float(top), np.frexp(np.float64(largest) / top)[1])
+    return np.where(raised < np.finfo(np.float32).max, raised, largest).astype(np.float32)
 
 
 def place(weight: NVFP4Array, kernel: Any, layout: Layout) -> NVFP4Array:

@@ -78,7 +78,7 @@ def quantize_params(
         if key not in done and weight in outcomes:
             done[key] = place(outcomes[weight].weight, dense, layout), outcomes.pop(weight).facts(method)
         elif key not in done:
-            matrices, error = pack(weight.name, dense, layout, method)
+            matrices, error = pack(weight.name, dense, layout, method, weight.uses.narrowed)
             done[key] = (
                 matrices,
                 {"method": method, "error": error, "note": note and "calibration never reached it"},

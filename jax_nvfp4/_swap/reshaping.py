@@ -17,7 +17,8 @@ Labels = Sequence[Sequence[Hashable]]
 def explicit_spec(array: Any) -> tuple[Any, ...]:
     """Returns the Explicit mesh axes of each axis of an array or a type."""
     aval = array if isinstance(array, jax.core.ShapedArray) else jax.typeof(array)
-    return (*aval.sharding.spec, *[None] * aval.ndim)[: aval.ndim]
+    spec = aval.sharding.spec.update(unreduced=frozenset(), reduced=frozenset())
+    return (*spec, *[None] * aval.ndim)[: aval.ndim]
 
 
 def explicit_part(spec: PartitionSpec, mesh: Any) -> PartitionSpec:

@@ -22,6 +22,16 @@ def doubled_backward(x, w):
 doubled_backward.defvjp(lambda x, w: (x @ w, (x, w)), lambda saved, g: (2 * g @ saved[1].T, saved[0].T @ g))
 
 
+@jax.custom_vjp
+def with_other_results(x, w):
+    return x @ w, x.argmax(), 2 * x
+
+
+with_other_results.defvjp(
+    lambda x, w: (with_other_results(x, w), w.T), lambda w, g: (5 * g[0] @ w + g[2], None)
+)
+
+
 @jax.custom_jvp
 def tripled_tangent(x, w):
     return x @ w
@@ -99,6 +109,7 @@ CASES = {
         lambda w, x: lax.platform_dependent(x, tpu=jnp.sin, default=lambda x: x @ w),
     ),
     "custom_vjp": ("custom_vjp_call", (D, 8), lambda w, x: doubled_backward(x, w)),
+    "custom_vjp with unused results": ("custom_vjp_call", (D, 8), lambda w, x: with_other_results(x, w)[0]),
     "custom_jvp": ("custom_jvp_call", (D, 8), lambda w, x: tripled_tangent(x, w)),
     "custom_vjp of the weight alone": ("nvfp4_matmul", (D, 8), lambda w, x: x @ clipped_gradient(w)),
     "custom rules in a scan": (

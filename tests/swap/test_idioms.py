@@ -153,6 +153,11 @@ def test_a_table_that_is_only_looked_up_needs_include():
     check(fn, params, IDS, include="*")
 
 
+@pytest.mark.parametrize("method", ["mse", "absmax"])
+def test_a_cast_to_bfloat16_before_a_float32_product_changes_no_packed_value(method):
+    check(lambda w, x: x @ w.astype(jnp.bfloat16), normal(D, 8), X, method=method)
+
+
 def test_a_weight_in_one_dtype_serves_products_in_another():
     def fn(w, x):
         narrow = x.astype(jnp.bfloat16)

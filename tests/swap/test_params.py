@@ -190,20 +190,25 @@ def test_repeated_calls_neither_trace_nor_compile_again(packed, caplog):
     assert alive() is None
 
 
+@dataclasses.dataclass
+class Options:
+    scale: float
+
+
 def test_arguments_and_results_that_are_no_arrays_pass_through():
-    @dataclasses.dataclass
-    class Options:
-        scale: float
+    traces = []
 
     def fn(x, name, count, *, w, options=None):
+        traces.append(name)
         return {"y": x[:count] @ w * (options.scale if options else 1), "name": name, "type": type(count)}
 
     accepting, w, options = nvfp4.accept_packed(fn), nvfp4.quantize(normal(D, 8)), Options(2)
     one = accepting(X, "a", 1, w=w)
     assert (one["y"].shape, one["name"], one["type"]) == ((1, 8), "a", int)
     assert accepting(X, "a", True, w=w)["type"] is bool
-    for options.scale in (2, 4):
+    for options.scale in (2, 4, 2):
         assert_close(accepting(X, "a", 1, w=w, options=options)["y"], options.scale * one["y"])
+    assert len(traces) == 4
 
 
 def test_an_equinox_model_is_its_own_parameters():
@@ -216,6 +221,7 @@ def test_an_equinox_model_is_its_own_parameters():
         assert_close(
             eqx.filter_jit(nvfp4.accept_packed(fn))(packed, X), fn(nvfp4.dequantize_params(packed), X)
         )
+        assert_close(nvfp4.accept_packed(packed)(X[0]), nvfp4.dequantize_params(packed)(X[0]))
 
 
 def test_a_second_call_packs_only_what_is_left(packed):

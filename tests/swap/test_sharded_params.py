@@ -36,7 +36,7 @@ def test_tensor_parallel_weights_stay_where_they_are(kind):
         "q": place(normal(2, D, 4, 16), mesh, None, None, "model"),
         "bias": place(normal(2, 4, 16), mesh, None, "model"),
         "o": place(normal(2, 4, 16, D), mesh, None, "model"),
-        "gating": place(normal(2, 2, D, 64), mesh, None, None, None, "model" if kind == "explicit" else None),
+        "gating": place(normal(2, 2, D, 64), mesh, None, None, None, "model"),
         "down": place(normal(2, 64, D), mesh, None, "model"),
     }
     x = place(normal(4, D), mesh, "data")

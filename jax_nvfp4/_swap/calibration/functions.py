@@ -14,7 +14,7 @@ from jax_nvfp4._swap import arguments
 from jax_nvfp4._swap.calibration.batches import in_groups, trace
 from jax_nvfp4._swap.calibration.calibrator import Calibrator, Layer, Outcome, replicated
 from jax_nvfp4._swap.calibration.pausing import pause
-from jax_nvfp4._swap.conversion import largest_magnitudes
+from jax_nvfp4._swap.conversion import for_power_of_two_scales, largest_magnitudes
 from jax_nvfp4._swap.packed import is_packed, with_layout
 from jax_nvfp4._swap.placement import is_concrete
 from jax_nvfp4._swap.rewrite.functions import dense_types, rewrite
@@ -83,6 +83,7 @@ def calibrate(
         if w.layout and w.uses.has_fixed_matrices(w.array.size):
             magnitudes: Any = (largest or {}).get(w)
             magnitudes = largest_magnitudes(w.name, w.array, w.layout) if magnitudes is None else magnitudes
+            magnitudes = for_power_of_two_scales(magnitudes, method) if w.uses.narrowed else magnitudes
             layers[w] = Layer(w.name, w.array, w.layout, magnitudes, method, bool(w.uses.ragged))
 
     def forward(pausing: set[Layer], arrays: list[Any], batch: tuple[Any, ...]) -> None:

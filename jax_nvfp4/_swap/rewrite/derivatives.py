@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
 
 from jax_nvfp4._swap import walker
 from jax_nvfp4._swap.reshaping import resharded
@@ -85,7 +86,7 @@ class _Backward:
 
 
 def _instantiated(cotangent: Any) -> Any:
-    return zero_from_primal(cotangent.aval) if isinstance(cotangent, SymbolicZero) else cotangent
+    return ad.zeros_like_aval(cotangent.aval) if isinstance(cotangent, SymbolicZero) else cotangent
 
 
 def _dense(values: Sequence[Any], types: Sequence[Any]) -> list[Any]:

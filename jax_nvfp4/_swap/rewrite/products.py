@@ -47,6 +47,7 @@ def check(eqn: Equation, view: View, side: int) -> None:
     roles, other = Roles.of(eqn, side), eqn.invars[1 - side].aval
     summed = factors_of(view, roles.contracting)
     possible = eqn.outvars[0].aval.dtype in FLOAT_DTYPES and other.dtype != np.float64
+    possible &= not eqn.outvars[0].aval.sharding.spec.unreduced
     if ragged := eqn.params.get("ragged_dot_dimension_numbers"):
         rows = Roles.of(eqn, 0)
         possible &= side == 1 and eqn.params["group_offset"] is None and len(roles.batch) == 1

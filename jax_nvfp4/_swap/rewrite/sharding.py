@@ -99,11 +99,7 @@ def all_gather(eqn: Equation, view: View) -> View:
     if blocked:
         view = view.map_k(lambda leaf, _: gather(leaf, leaf.ndim - 1, True)).replace(k_shards=())
     else:
-        leaves, structure = jax.tree.flatten(view.stored)
-        varying = same_variance(leaves)
-        view = view.replace(
-            stored=jax.tree.unflatten(structure, [gather(leaf, 0, False) for leaf in varying])
-        )
+        view = view.replace(stored=same_variance(view.stored)).map(lambda leaf: gather(leaf, 0, False))
     return view.with_axis(axis, (*new, *view.axes[axis]))
 
 

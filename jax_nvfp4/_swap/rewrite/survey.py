@@ -27,6 +27,7 @@ class Uses:
         lookups: The same for each gather, as if a row were contracted.
         ragged: How many of the products are `ragged_dot`s.
         copied: Whether a product is by matrices that were gathered from it, or joined with others.
+        narrowed: Whether a product with a float32 result takes it after a cast to 16 bits.
         feeds_top_k: Whether a product's result reaches `top_k` with no other product between.
         other: The first operation that reads its values otherwise.
     """
@@ -35,6 +36,7 @@ class Uses:
     lookups: list[Use] = dataclasses.field(default_factory=list)
     ragged: int = 0
     copied: bool = False
+    narrowed: bool = False
     feeds_top_k: bool = False
     other: str | None = None
 
@@ -42,7 +44,9 @@ class Uses:
         """Returns the layout that serves these uses, or raises `UnsupportedLayerError`."""
         if not self.products and not self.lookups:
             raise UnsupportedLayerError(
-                f"no product uses it, but {self.other} does" if self.other else "the function does not use it"
+                f"it goes into {self.other}, and into no product"
+                if self.other
+                else "the function does not use it"
             )
         return layout_for(shape, self.products or self.lookups)
 
@@ -117,7 +121,11 @@ class _Survey:
                         for axes in (roles.contracting, roles.batch, roles.free)
                     )
                 )
+                is_wide = eqn.outvars[0].aval.dtype.itemsize == 4
                 for source in view.sources:
+                    self._uses[source].narrowed |= is_wide and any(
+                        dtype.itemsize == 2 for dtype in view.casts
+                    )
                     self._uses[source].products.append(use)
                     self._uses[source].ragged += eqn.primitive.name == "ragged_dot_general"
                     self._uses[source].copied |= view.gathered or len(view.sources) > 1
