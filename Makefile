@@ -9,7 +9,7 @@ HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null)
 CUDA := $(if $(HAS_GPU),cuda$(shell printf ,))
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake ffi -type f)
 
-.PHONY: demo test test-transformers lint
+.PHONY: demo test test-transformers test-libraries lint
 
 demo: $(VENV)-demo/installed
 	$(VENV)-demo/bin/jax-nvfp4 generate "$(MODEL)" --prompt "$(PROMPT)" --max-new-tokens 48
@@ -20,6 +20,10 @@ test: $(VENV)/installed
 test-transformers: $(VENV)/installed $(VENV)-torch/installed
 	TORCH_PYTHON=$(abspath $(VENV)-torch/bin/python) TRANSFORMERS_4=$(abspath $(VENV)-torch/transformers4) \
 		$(VENV)/bin/pytest tests/checkpoint/in_transformers.py
+
+# Packs models of other libraries, on the CPU.
+test-libraries: $(VENV)-libraries/installed
+	$(VENV)-libraries/bin/python -m pytest compatibility
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
@@ -42,4 +46,9 @@ $(VENV)-torch/installed:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --no-compile torch==2.13.0 transformers==5.27.1 compressed-tensors==0.21.0 accelerate
 	$(@D)/bin/pip install --no-compile --upgrade --target $(@D)/transformers4 transformers==4.57.6
+	touch $@
+
+$(VENV)-libraries/installed: compatibility/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --no-compile --requirement $<
 	touch $@
