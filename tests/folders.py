@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file
@@ -79,6 +80,16 @@ def create(folder, tensors, **config):
 def files_in(folder):
     """The content of every file that can be read, by its name."""
     return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def assert_same_leaves(ours, theirs):
+    """The bits of a second-level scale may be 1 apart, as compressed-tensors stores its inverse."""
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        a, b = np.asarray(a), np.asarray(b)
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        assert (
+            np.abs(a.astype(np.int64) - b).max() <= 1 if a.dtype == np.uint32 else a.tobytes() == b.tobytes()
+        )
 
 
 def read_json(file):

@@ -29,7 +29,8 @@ _LINEAR = re.compile(
     r"|c_fc(_[01])?|query_key_value|dense(_h_to_4h|_4h_to_h)?|(input|output)_linear"
     r"|per_layer_(input_gate|projection))$"
 )
-_BLOCK = re.compile(r"((?:.*?\.)??)(\d+)\.")
+# A list of layers, unlike one of blocks, has `weight` right after the number.
+_BLOCK = re.compile(r"((?:.*?\.)??)(\d+)\.(?!weight$)")
 
 
 @dataclasses.dataclass(frozen=True)

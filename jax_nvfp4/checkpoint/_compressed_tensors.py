@@ -17,6 +17,7 @@ from jax_nvfp4.checkpoint._tensors import FP8Weight, split_name
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False, "strategy": "tensor"}
 _FP4 = {**_FP8, "num_bits": 4, "strategy": "tensor_group", "group_size": BLOCK_SIZE}
 _FP4 |= {"scale_dtype": "torch.float8_e4m3fn"}
+HOLDS_FP8_TILES = True
 
 
 def _no_form(name: str, problem: str) -> CheckpointError:
@@ -43,6 +44,8 @@ def convert(tensors: Encoded) -> Encoded:
             name, value = f"{layer}input_global_scale", _divisor(value)
         elif suffix in ("k_scale", "v_scale"):  # They belong to the attention module here.
             name, value = re.sub(r"[kv]_proj\.$", "", layer) + suffix, np.atleast_1d(value)
+        elif suffix == "weight_scale" and value.ndim == 1 and value.size > 1:
+            value = value[:, None]
         elif suffix in ("input_scale", "weight_scale"):
             value = np.atleast_1d(value)
         yield name, value
@@ -94,9 +97,22 @@ def _scheme(layer: str, layers: Layers) -> dict[str, Any]:
     if not isinstance(weight, FP8Weight):
         inputs = {**_FP4, "dynamic": "local"} if calibrated else None
         return {"format": "nvfp4-pack-quantized", "weights": _FP4, "input_activations": inputs}
-    weights = _FP8 if weight.scale.size == 1 else {**_FP8, "strategy": "channel"}
-    inputs = _FP8 if calibrated else None
+    weights = _FP8
+    if weight.tile == (1, weight.shape[1]):
+        weights = {**_FP8, "strategy": "channel"}
+    elif weight.scale.size > 1:
+        weights = {**_FP8, "strategy": "block", "block_structure": weight.tile}
+    inputs = _FP8 if calibrated else _dynamic_fp8_inputs(layers)
     return {"format": "float-quantized", "weights": weights, "input_activations": inputs}
+
+
+def _dynamic_fp8_inputs(layers: Layers) -> dict[str, Any] | None:
+    """Returns how the model came quantizing inputs to FP8 with no stored scale, which no tensor shows."""
+    for group in (layers.earlier.get("config_groups") or {}).values():
+        inputs = group.get("input_activations") or {}
+        if inputs.get("num_bits") == 8 and inputs.get("dynamic"):
+            return {**_FP8, **inputs}
+    return None
 
 
 def _patterns(names: Iterable[str], others: Iterable[str]) -> list[str]:

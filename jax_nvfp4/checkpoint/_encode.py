@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_nvfp4._format.array import LARGEST_SCALE_BYTE, NVFP4Array, check_array
 from jax_nvfp4.checkpoint._errors import CheckpointError
-from jax_nvfp4.checkpoint._tensors import split_name
+from jax_nvfp4.checkpoint._tensors import FP8Matrix, split_name
 
 Encoded = Iterator[tuple[str, np.ndarray]]
 
@@ -24,6 +24,9 @@ def encode(tensors: Iterable[tuple[str, Any]], was_quantized: bool) -> Encoded:
         if isinstance(value, NVFP4Array):
             was_quantized = True
             yield from _nvfp4(name, value)
+        elif isinstance(value, FP8Matrix):
+            yield name, value.values
+            yield f"{name}_scale", value.scale
         elif name.endswith((".input_scale", "_input_scale")):
             input_scales.append((name, np.asarray(value, np.float32)))
         else:

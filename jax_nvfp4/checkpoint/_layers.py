@@ -76,7 +76,8 @@ class Layers:
                 sibling = self.quantized.get(other, weight)
                 if other in self.dense or type(sibling) is not type(weight):
                     return f"{layer} and {other} are not quantized alike"
-                if sibling is not weight and _second_level_scales(sibling) != _second_level_scales(weight):
+                # Some published checkpoints have such scales, and saving one again changes nothing.
+                if not self.earlier and _second_level_scales(sibling) != _second_level_scales(weight):
                     return f"{layer} and {other} have different second-level scales"
         return None
 

@@ -3,12 +3,15 @@
 from collections import defaultdict
 from typing import Any
 
+import numpy as np
+
 from jax_nvfp4._format.array import BLOCK_SIZE
 from jax_nvfp4.checkpoint._encode import Encoded
 from jax_nvfp4.checkpoint._engines import experts_of
 from jax_nvfp4.checkpoint._folder import QUANT_CONFIG
 from jax_nvfp4.checkpoint._layers import Layers
-from jax_nvfp4.checkpoint._tensors import FP8Weight
+from jax_nvfp4.checkpoint._safetensors import DTYPES
+from jax_nvfp4.checkpoint._tensors import FP8Weight, split_name
 
 _PRODUCER = {"name": "jax-nvfp4"}
 _FP4 = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOCK_SIZE}
@@ -26,9 +29,33 @@ _ALGORITHMS: dict[str, dict[str, Any]] = {
 }
 
 
+HOLDS_FP8_TILES = False
+
+
 def convert(tensors: Encoded) -> Encoded:
-    """Returns the tensors as they are: `encode` gives them this format's names."""
-    return tensors
+    """Gives each FP8 layer one of this format's two forms. `encode` has given the tensors its names.
+
+    Such a layer has one scale for its weight and one for its input, or else a scale for each row of its
+    weight and none for its input.
+    """
+    rows: dict[str, int] = {}
+    scales: dict[str, np.ndarray] = {}
+    for name, value in tensors:
+        layer, suffix = split_name(name)
+        if suffix == "weight" and value.dtype == DTYPES["F8_E4M3"]:
+            rows[layer] = len(value)
+        if layer in rows and suffix in ("weight_scale", "input_scale"):
+            scales[name] = value.astype(np.float32)
+        else:
+            yield name, value
+        del value  # Or it would stay in memory while the next one is made.
+    for name, scale in scales.items():
+        layer, suffix = split_name(name)
+        is_static = f"{layer}input_scale" in scales and scales.get(f"{layer}weight_scale", scale).size == 1
+        if is_static:
+            yield name, scale.squeeze()
+        elif suffix == "weight_scale":
+            yield name, np.full(rows[layer], scale.item(), np.float32) if scale.size == 1 else scale.squeeze()
 
 
 def describe(layers: Layers) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -77,22 +77,45 @@ class InputScale(Tensor):
 
 
 @dataclasses.dataclass(frozen=True)
+class FP8Matrix:
+    """FP8 `values` `[N, K]` in host memory, with one `scale` for each `tile`, that stand for `dtype`."""
+
+    values: np.ndarray
+    scale: np.ndarray
+    tile: tuple[int, int]
+    dtype: np.dtype
+
+    @property
+    def is_tiled(self) -> bool:
+        """Whether it has neither one scale nor one a row."""
+        return self.scale.size > 1 and self.tile != (1, self.values.shape[1])
+
+    def to_float32(self) -> np.ndarray:
+        (n, k), (rows, columns) = self.values.shape, self.tile
+        scale = self.scale.astype(np.float32).reshape(-(-n // rows), -(-k // columns))
+        value = self.values.astype(np.float32)
+        for column, column_scale in enumerate(scale.T):
+            value[:, column * columns : (column + 1) * columns] *= column_scale.repeat(rows)[:n, None]
+        return value
+
+
+@dataclasses.dataclass(frozen=True)
 class FP8Weight(Tensor):
-    """FP8 values `[N, K]` with one scale for each `tile`. They are read as a dense matrix."""
+    """FP8 values `[N, K]` with one scale for each `tile`. `read` gives them as a dense matrix."""
 
     scale: Stored
     tile: tuple[int, int]
     dtype: np.dtype
 
     def read(self, dtype: np.dtype | None) -> np.ndarray:
-        (n, k), (rows, columns) = self.shape, self.tile
-        scale = _read_scale(self.scale).reshape(-(-n // rows), -(-k // columns))
-        value = self.stored.read().astype(np.float32)
-        if not np.isfinite(value).all():
+        return _convert(self.stored, self.read_packed().to_float32(), self.dtype if dtype is None else dtype)
+
+    def read_packed(self) -> FP8Matrix:
+        """Reads the values and the scale as they are stored."""
+        values = self.stored.read()
+        if not np.isfinite(values).all():
             raise self.stored.error("holds a NaN or an infinity")
-        for column, column_scale in enumerate(scale.T):
-            value[:, column * columns : (column + 1) * columns] *= column_scale.repeat(rows)[:n, None]
-        return _convert(self.stored, value, self.dtype if dtype is None else dtype)
+        return FP8Matrix(values, _read_scale(self.scale).astype(self.scale.dtype), self.tile, self.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

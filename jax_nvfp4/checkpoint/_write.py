@@ -4,7 +4,7 @@ import errno
 import json
 import shutil
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,9 @@ from jax_nvfp4.checkpoint._errors import CheckpointError
 from jax_nvfp4.checkpoint._folder import CONFIG, INDEX, WEIGHTS, Location, list_tensors
 from jax_nvfp4.checkpoint._interpret import interpret
 from jax_nvfp4.checkpoint._layers import Layers
-from jax_nvfp4.checkpoint._safetensors import FileWriter
+from jax_nvfp4.checkpoint._safetensors import DTYPES, FileWriter
 from jax_nvfp4.checkpoint._scheme import Scheme, check_metadata, text_config
+from jax_nvfp4.checkpoint._tensors import FP8Matrix
 
 MAX_SHARD_BYTES = 5 * 10**9
 # Each has `convert`, which gives encoded tensors its names, and `describe`, which makes its configs.
@@ -75,12 +76,23 @@ def write_model(
     for section in (config, text_config(config)):
         section.pop("quantization_config", None)  # type: ignore[union-attr]
 
-    pairs = tensors.items() if isinstance(tensors, Mapping) else tensors
+    scheme = Scheme()
+
+    def pairs() -> Iterator[tuple[str, Any]]:
+        for name, value in tensors.items() if isinstance(tensors, Mapping) else tensors:
+            if isinstance(value, FP8Matrix):
+                scheme.fp8_tiles.update([value.tile] if value.is_tiled else [])
+                is_held = FORMATS[format].HOLDS_FP8_TILES or not value.is_tiled
+                if not is_held or value.values.dtype != DTYPES["F8_E4M3"]:
+                    value = value.to_float32().astype(value.dtype)
+            yield name, value
+            del value  # Or it would stay in memory while the next one is made.
+
     _write_shards(
-        folder, FORMATS[format].convert(encode(pairs, was_quantized=bool(earlier))), max_shard_bytes
+        folder, FORMATS[format].convert(encode(pairs(), was_quantized=bool(earlier))), max_shard_bytes
     )
     # Described from the files' headers, so that the configs are true and the folder is known to open.
-    written = interpret(list_tensors(folder, check_metadata), Scheme(), np.dtype(np.float32))
+    written = interpret(list_tensors(folder, check_metadata), scheme, np.dtype(np.float32))
     layers = Layers.of(written, earlier)
     files = {}
     if layers.quantized:

@@ -159,8 +159,7 @@ def _stream(
             raise tensor.stored.error("holds a NaN or an infinity")
         return largest
 
-    def quantized(name: str) -> NVFP4Array:
-        scale = specification.second_level_scale(max(map(largest_magnitude, choice.joined(name))), method)
+    def quantized(name: str, scale: Any) -> NVFP4Array:
         tensor = choice.tensors[name]
         parts = [
             jax.device_get(quantize(rows, axis=-1, method=method, scale=scale)) for rows in _in_steps(tensor)
@@ -172,7 +171,15 @@ def _stream(
 
     for name, tensor in choice.tensors.items():
         if name in chosen and name not in calibrated:
-            yield name, quantized(name)
+            # A layer that the decoder never runs takes the scales of one that engines join it with.
+            if sibling := next((other for other in choice.joined(name) if other in calibrated), None):
+                scale = calibrated[sibling].scale_bits[0].view(np.float32)
+                if input_scale_name(sibling) in calibrated:
+                    yield input_scale_name(name), calibrated[input_scale_name(sibling)]
+            else:
+                largest = max(map(largest_magnitude, choice.joined(name)))
+                scale = specification.second_level_scale(largest, method)
+            yield name, quantized(name, scale)
         elif name not in calibrated and name not in stale:
             yield name, tensor.read(None)
         advance(tensor.nbytes)

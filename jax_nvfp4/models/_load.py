@@ -99,7 +99,9 @@ def _read_config(checkpoint: Checkpoint) -> Config:
     _check_counts(config, checkpoint)
     file = checkpoint.folder / "generation_config.json"
     stop_tokens = dict.fromkeys(Fields(read_json(file), file).indices("eos_token_id") + config.stop_tokens)
-    return dataclasses.replace(config, stop_tokens=tuple(stop_tokens), origin=Origin.of(checkpoint))
+    return dataclasses.replace(
+        config, stop_tokens=tuple(stop_tokens), origin=Origin.of(checkpoint, config.ignores)
+    )
 
 
 def _check_counts(config: Config, checkpoint: Checkpoint) -> None:

@@ -1,10 +1,11 @@
 """Saves a decoder as a checkpoint."""
 
+import dataclasses
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -15,9 +16,12 @@ from jax_nvfp4._format.array import without_swizzle
 from jax_nvfp4._format.validation import check_option, float_dtype
 from jax_nvfp4.checkpoint._companions import companions_of, is_tokenizer_file
 from jax_nvfp4.checkpoint._destination import replacing
+from jax_nvfp4.checkpoint._encode import input_scale_name
 from jax_nvfp4.checkpoint._folder import GENERATION_CONFIG, Location, read_json
+from jax_nvfp4.checkpoint._origin import Origin
+from jax_nvfp4.checkpoint._read import Checkpoint
 from jax_nvfp4.checkpoint._scheme import text_config
-from jax_nvfp4.checkpoint._tensors import split_name
+from jax_nvfp4.checkpoint._tensors import FP8Weight, Tensor, split_name
 from jax_nvfp4.checkpoint._write import FORMATS, MAX_SHARD_BYTES, json_bytes, write_model
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._decoder import Decoder
@@ -35,13 +39,15 @@ def save(
     dtype: DTypeLike | None = None,
     quantize_x: bool | None = None,
     tokenizer_from: Location | None = None,
+    loaded_from: Location | None = None,
     max_shard_bytes: int = MAX_SHARD_BYTES,
     overwrite: bool = False,
 ) -> None:
     """Writes a decoder as a Hugging Face folder, with joined layers and experts taken apart again.
 
-    The generation settings, the tokenizer and the other files of the checkpoint that it was loaded from go
-    with it.
+    The rest of the checkpoint that it was loaded from goes with it: generation settings, the tokenizer and
+    other files, and tensors that text does not need, such as a vision tower's. FP8 layers whose weights
+    have not changed are saved as they came.
 
     Args:
         model: A decoder, dense or swapped. Adapters must have been merged.
@@ -52,6 +58,7 @@ def save(
             4 bits. By default it is stored if the checkpoint that was loaded asked for that, or if the layer
             itself is configured to.
         tokenizer_from: A folder or a Hugging Face name whose tokenizer and settings are taken instead.
+        loaded_from: Where that checkpoint is now, if it has moved.
         max_shard_bytes, overwrite: As for `save_checkpoint`.
     """
     check_option("format", format, tuple(FORMATS))
@@ -59,7 +66,11 @@ def save(
     dtype = model.dtype if dtype is None else float_dtype("dtype", dtype)
     if jax.tree.leaves(nnx.state(model, nnx.LoRAParam)):
         raise ValueError("The model has LoRA adapters, which this format cannot hold. Call merge_lora first.")
-    origin, slots = model.config.origin, slots_of_decoder(model)
+    config, slots = model.config, slots_of_decoder(model)
+    origin = config.origin
+    if origin is not None and loaded_from is not None:
+        origin = dataclasses.replace(origin, location=Checkpoint(loaded_from).location)
+    reopened = {} if origin is None else origin.reopen(config.ignores)
     for slot in slots:
         if quantize_x and isinstance(slot.holder, PackedParam) and slot.holder.input_scale is None:
             raise ValueError(f"quantize_x=True needs calibration, and {slot.path} has no input_scale.")
@@ -75,14 +86,13 @@ def save(
             if isinstance(slot.holder, PackedParam):
                 yield from packed_tensors(slot, stores_input_scale(slot))
             else:
-                yield from _apart(
-                    slot, _dense_value(slot, dtype if slot.dtype == model.dtype else slot.dtype), {}
-                )
+                stored = dtype if slot.dtype == model.dtype else slot.dtype
+                yield from _fp8_tensors(slot, reopened) or _apart(slot, _dense_value(slot, stored), {})
         if origin is not None:
-            yield from origin.unused_tensors()
+            yield from origin.unused_tensors(reopened, config.ignores)
 
-    with replacing(path, _companions(model.config, tokenizer_from), overwrite=overwrite) as folder:
-        write_model(folder, tensors(), _config_json(model.config, dtype), format, max_shard_bytes)
+    with replacing(path, _companions(config, origin, tokenizer_from), overwrite=overwrite) as folder:
+        write_model(folder, tensors(), _config_json(config, dtype), format, max_shard_bytes)
 
 
 def packed_tensors(slot: Slot, with_input_scale: bool) -> Iterator[tuple[str, Any]]:
@@ -95,6 +105,21 @@ def packed_tensors(slot: Slot, with_input_scale: bool) -> Iterator[tuple[str, An
     if slot.holder.pre_quant_scale is not None:
         scales["pre_quant_scale"] = np.asarray(slot.holder.pre_quant_scale)
     return _apart(slot, jax.device_get(without_swizzle(get_weight(slot.layers[0]))), scales)
+
+
+def _fp8_tensors(slot: Slot, reopened: Mapping[str, Tensor]) -> list[tuple[str, Any]]:
+    """Returns a dense layer's tensors as the checkpoint has them in FP8, or none if it has changed."""
+    if not all(isinstance(reopened.get(name), FP8Weight) for name in slot.names):
+        return []
+    tensors: list[tuple[str, Any]] = []
+    for name, value in _apart(slot, _dense_value(slot, slot.dtype), {}):
+        matrix = cast(FP8Weight, reopened[name]).read_packed()
+        if not np.array_equal(matrix.to_float32().astype(slot.dtype), value):
+            return []
+        tensors.append((name, matrix))
+        if input_scale := reopened.get(input_scale_name(name)):
+            tensors.append((input_scale_name(name), input_scale.read(None)))
+    return tensors
 
 
 def _dense_value(slot: Slot, dtype: np.dtype) -> Any:
@@ -125,10 +150,12 @@ def _config_json(config: Config, dtype: np.dtype) -> dict[str, Any]:
     return content
 
 
-def _companions(config: Config, tokenizer_from: Location | None) -> dict[str, Path | bytes]:
+def _companions(
+    config: Config, origin: Origin | None, tokenizer_from: Location | None
+) -> dict[str, Path | bytes]:
     """Returns the files that go beside the weights. Their generation settings have all the model's stops."""
-    files: dict[str, Path | bytes] = dict(config.origin.companions() if config.origin else {})
-    settings = json.loads(config.origin.generation_config) if config.origin else {}
+    files: dict[str, Path | bytes] = dict(origin.companions() if origin else {})
+    settings = json.loads(origin.generation_config) if origin else {}
     stop_tokens = config.stop_tokens
     if tokenizer_from is not None:
         given = companions_of(tokenizer_from)

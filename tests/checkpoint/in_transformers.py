@@ -5,12 +5,15 @@ transformers 5 and compressed-tensors, and `TRANSFORMERS_4` a folder that holds 
 """
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 import folders
 import jax.numpy as jnp
 import numpy as np
+import pytest
+from decoders import FAMILIES
 from oracle import error
 
 import jax_nvfp4 as nvfp4
@@ -38,6 +41,15 @@ def test_a_dense_model_that_was_quantized(tmp_path):
     models.quantize_checkpoint(folders.DENSE, tmp_path, format=FORMAT, exclude="layers.0.mlp")
     logits = theirs(tmp_path)
     assert error(logits, ours(tmp_path)) < TOLERANCE < 0.1 < error(logits, ours(folders.DENSE))
+
+
+@pytest.mark.parametrize("name", ["gemma4_e_modelopt", "phi3_modelopt", "qwen3_5_modelopt"])
+def test_a_decoder_that_was_saved(tmp_path, name):
+    """Two of these are multimodal wrappers, and Qwen3.5 has FP8 layers. Inputs stay unquantized here."""
+    source = shutil.copytree(FAMILIES / name, tmp_path / "in")
+    folders.write_raw(source, {n: v for n, v in folders.read_raw(source).items() if "input_scale" not in n})
+    models.save(models.load(source), tmp_path / "out", format=FORMAT)
+    assert error(theirs(tmp_path / "out"), ours(source)) < TOLERANCE
 
 
 def test_a_mixture_of_experts_in_transformers_4(tmp_path):

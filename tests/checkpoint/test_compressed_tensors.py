@@ -3,7 +3,6 @@
 import re
 
 import folders
-import jax
 import numpy as np
 import pytest
 from oracle import same_bits
@@ -41,7 +40,9 @@ def schemes(folder):
     return config["format"], result
 
 
-@pytest.mark.parametrize("name", ["llama_ct_nvfp4", "llama_ct_nvfp4a16", "llama3_ct_shards", "qwen3_moe_ct"])
+@pytest.mark.parametrize(
+    "name", ["llama_ct_nvfp4", "llama_ct_nvfp4a16", "llama_ct_mixed_fp8", "llama3_ct_shards", "qwen3_moe_ct"]
+)
 def test_a_decoder_is_saved_as_the_exporter_wrote_it(tmp_path, name):
     source = folders.copy(name, tmp_path)
     models.save(models.load(source, fuse=False), tmp_path / "out", format=FORMAT)
@@ -73,11 +74,7 @@ def test_the_command_writes_the_same_model_in_either_format(tmp_path):
     )
     assert not (out / "hf_quant_config.json").exists()
     tensors = nvfp4.load_checkpoint(out)
-    for ours, theirs in zip(jax.tree.leaves(tensors), jax.tree.leaves(expected), strict=True):
-        if ours.dtype == np.uint32:  # The bits of a scale, whose inverse may not be exact.
-            assert np.abs(np.asarray(ours, np.int64) - np.asarray(theirs, np.int64)).max() <= 1
-        else:
-            assert same_bits(ours, theirs)
+    folders.assert_same_leaves(tensors, expected)
     packed = {name.removesuffix(".weight") for name, w in tensors.items() if isinstance(w, nvfp4.NVFP4Array)}
     assert schemes(out)[1].keys() == packed and len(packed) == 11
 

@@ -38,7 +38,7 @@ ARCHITECTURES = {
     "mixtral": (
         {},
         ATTENTION | experts(f"{BLOCK}.block_sparse_moe", "w1", "w2", "w3"),
-        weights(BLOCK, "block_sparse_moe.gate"),
+        weights(BLOCK, "block_sparse_moe.gate") | weights("model.projections", "0"),
         weights(f"{BLOCK}.block_sparse_moe.experts.1", "w1", "w3"),
     ),
     "deepseek_v3": (

@@ -128,6 +128,37 @@ def test_a_layer_that_is_saved_dense_has_no_input_scale(tmp_path):
     assert scaled == {"mlp"}
 
 
+def test_fp8_layers_are_saved_as_they_came_unless_they_changed(tmp_path):
+    source, attention = folders.CHECKPOINTS / "llama_modelopt_mixed_fp8", "model.layers.1.self_attn"
+    model = models.load(source)
+    models.save(model, tmp_path / "out")
+    assert_same_tensors(folders.read_raw(tmp_path / "out"), folders.read_raw(source))
+    assert declared(tmp_path / "out")["quantized_layers"] == declared(source)["quantized_layers"]
+
+    kernel = model.layers[1].self_attn.qkv_proj.kernel
+    kernel[...] = kernel[...].at[0, -1].add(1)
+    models.save(model, tmp_path / "changed")
+    folders.assert_same_leaves(models.load(tmp_path / "changed"), model)
+    in_fp8 = [layer for layer in declared(tmp_path / "changed")["quantized_layers"] if attention in layer]
+    assert in_fp8 == [f"{attention}.o_proj"]
+
+
+@pytest.mark.parametrize("scales", ["one", "rows", "tiles"])
+def test_fp8_layers_without_input_scales_keep_their_values_in_either_format(tmp_path, scales):
+    source, layer = folders.copy("llama_ct_mixed_fp8", tmp_path), "model.layers.0.self_attn.o_proj"
+    tensors, config = folders.read_raw(source), folders.read_json(source / "config.json")
+    rows = tensors[f"{layer}.weight_scale"]
+    scale = {"one": rows[0], "rows": rows, "tiles": rows[:8].reshape(2, 4)}[scales]
+    config["quantization_config"]["config_groups"]["group_0"]["weights"]["block_structure"] = [64, 32]
+    model = models.load(folders.create(tmp_path / "in", tensors | {f"{layer}.weight_scale": scale}, **config))
+    for format in ("modelopt", "compressed-tensors"):
+        models.save(model, tmp_path / format, format=format)
+        folders.assert_same_leaves(models.load(tmp_path / format), model)
+    assert same_bits(folders.read_raw(tmp_path / "compressed-tensors")[f"{layer}.weight_scale"], scale)
+    entry = declared(tmp_path / "modelopt")["quantized_layers"].get(layer)
+    assert entry == (None if scales == "tiles" else {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"})
+
+
 def test_values_are_never_saved_as_infinities(tmp_path):
     model = models.load(folders.DENSE)
     model.embed_tokens.embedding[...] *= 1e9
