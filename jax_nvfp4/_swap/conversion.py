@@ -1,4 +1,4 @@
-"""Quantizes one layer's kernel, whether it is concrete, traced or abstract."""
+"""Quantizes one layer's weight, whether it is concrete, traced or abstract."""
 
 import dataclasses
 import functools
@@ -25,12 +25,12 @@ _HOST_PART_BYTES = 2**28
 
 
 @default_modes()
-def largest_magnitudes(path: str, kernel: Any, layout: Layout) -> np.ndarray | None:
+def largest_magnitudes(path: str, dense: Any, layout: Layout) -> np.ndarray | None:
     """Each matrix's largest magnitude, if the values are known. Raises if one is not finite."""
-    if not is_concrete(kernel):
+    if not is_concrete(dense):
         return None
     with jax.ensure_compile_time_eval():
-        largest = np.asarray(on_mesh_of(kernel, _largest, PartitionSpec())(kernel, layout=layout))
+        largest = np.asarray(on_mesh_of(dense, _largest, PartitionSpec())(dense, layout=layout))
     if not np.isfinite(largest).all():
         raise ValueError(f"The weights of {path or 'the layer'} hold NaN or infinity. Nothing was swapped.")
     return largest
@@ -38,43 +38,43 @@ def largest_magnitudes(path: str, kernel: Any, layout: Layout) -> np.ndarray | N
 
 @default_modes()
 def convert(
-    kernel: Any, layout: Layout, method: str, largest: np.ndarray | None = None
+    dense: Any, layout: Layout, method: str, largest: np.ndarray | None = None
 ) -> tuple[NVFP4Array, float | None]:
-    """The `[*stack, *batch, N, K]` weight, placed like `kernel`, and its relative error if that is known.
+    """The `[*stack, *batch, N, K]` weight, placed like `dense`, and its relative error if that is known.
 
     `largest` gives each matrix's second-level scale, where it is known or shared with another layer.
     """
-    placement, dtype = Placement.of(kernel, layout), jax.dtypes.canonicalize_dtype(kernel.dtype)
-    if isinstance(kernel, jax.ShapeDtypeStruct):
-        *rows, k = layout.folded_shape(kernel.shape)
+    placement, dtype = Placement.of(dense, layout), jax.dtypes.canonicalize_dtype(dense.dtype)
+    if isinstance(dense, jax.ShapeDtypeStruct):
+        *rows, k = layout.folded_shape(dense.shape)
         shapes = ((*rows, k // 2), np.uint8), ((*rows, block_count(k)), np.uint8), (rows, np.uint32)
         leaves: Any
         leaves, error = [jax.ShapeDtypeStruct(*shape) for shape in shapes], None
     else:
         specs = tuple(getattr(placement.of_leaf(leaf), "spec", None) for leaf in LEAVES)
-        run = on_mesh_of(kernel, _convert, (specs, PartitionSpec()))
-        leaves, error = run(kernel, largest, layout=layout, method=method)
+        run = on_mesh_of(dense, _convert, (specs, PartitionSpec()))
+        leaves, error = run(dense, largest, layout=layout, method=method)
     # Reading the error also waits, so that no queue of layers builds up on the device.
     known_error = float(error) if error is not None and is_concrete(error) else None
-    return place(NVFP4Array(*leaves, dtype=dtype), kernel, layout), known_error
+    return place(NVFP4Array(*leaves, dtype=dtype), dense, layout), known_error
 
 
 def pack(
-    path: str, kernel: Any, layout: Layout, method: str, narrowed: bool = False
+    path: str, dense: Any, layout: Layout, method: str, narrowed: bool = False
 ) -> tuple[NVFP4Array, float | None]:
-    """Checks and converts a kernel. A large stack in host memory goes to the device in parts.
+    """Checks and converts a weight. A large stack in host memory goes to the device in parts.
 
     Args:
         narrowed: Whether the values must survive a cast to 16 bits. See `for_power_of_two_scales`.
     """
-    if not isinstance(kernel, np.ndarray):
-        largest = largest_magnitudes(path, kernel, layout)
+    if not isinstance(dense, np.ndarray):
+        largest = largest_magnitudes(path, dense, layout)
         if narrowed and largest is not None:
             largest = for_power_of_two_scales(largest, method)
-        return convert(kernel, layout, method, largest)
+        return convert(dense, layout, method, largest)
     parts = [
         pack(path, jnp.asarray(part), of_part, method, narrowed)
-        for part, of_part in _host_parts(kernel, layout)
+        for part, of_part in _host_parts(dense, layout)
     ]
     joined = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *(weight for weight, _ in parts))
     errors = [error for _, error in parts if error is not None]
@@ -94,23 +94,23 @@ def for_power_of_two_scales(largest: np.ndarray, method: str) -> np.ndarray:
     return np.where(raised < np.finfo(np.float32).max, raised, largest).astype(np.float32)
 
 
-def place(weight: NVFP4Array, kernel: Any, layout: Layout) -> NVFP4Array:
-    """Gives a packed weight's arrays the devices and the sharding of the kernel that it replaces."""
-    placement = Placement.of(kernel, layout)
+def place(weight: NVFP4Array, dense: Any, layout: Layout) -> NVFP4Array:
+    """Gives a packed weight's arrays the devices and the sharding of the weight that it replaces."""
+    placement = Placement.of(dense, layout)
     return dataclasses.replace(
         weight, **{name: placement.put(name, getattr(weight, name)) for name in LEAVES}
     )
 
 
-def _host_parts(kernel: np.ndarray, layout: Layout) -> Iterator[tuple[np.ndarray, Layout]]:
-    """Splits a kernel along the axis that becomes the first of the packed arrays, if that is no row axis."""
-    axis, *_ = *layout.group(range(kernel.ndim))[0], None
-    if axis is None or (layout.splits and kernel.ndim == layout.ndim):
-        yield kernel, layout
+def _host_parts(dense: np.ndarray, layout: Layout) -> Iterator[tuple[np.ndarray, Layout]]:
+    """Splits a weight along the axis that becomes the first of the packed arrays, if that is no row axis."""
+    axis, *_ = *layout.group(range(dense.ndim))[0], None
+    if axis is None or (layout.splits and dense.ndim == layout.ndim):
+        yield dense, layout
         return
-    step = max(1, _HOST_PART_BYTES * kernel.shape[axis] // kernel.nbytes)
-    for part in np.split(kernel, range(step, kernel.shape[axis], step), axis):
-        yield part, dataclasses.replace(layout, shape=part.shape) if kernel.ndim == layout.ndim else layout
+    step = max(1, _HOST_PART_BYTES * dense.shape[axis] // dense.nbytes)
+    for part in np.split(dense, range(step, dense.shape[axis], step), axis):
+        yield part, dataclasses.replace(layout, shape=part.shape) if dense.ndim == layout.ndim else layout
 
 
 def relative_error(matrices: jax.Array, weight: NVFP4Array) -> jax.Array:
@@ -123,12 +123,12 @@ def relative_error(matrices: jax.Array, weight: NVFP4Array) -> jax.Array:
     return jnp.sqrt(jnp.sum(jnp.square(rounded - exact)) / jnp.maximum(jnp.sum(jnp.square(exact)), 1e-30))
 
 
-def _largest(kernel: jax.Array, *, layout: Layout) -> jax.Array:
-    return specification.largest_magnitude(layout.fold(kernel), (-2, -1))
+def _largest(dense: jax.Array, *, layout: Layout) -> jax.Array:
+    return specification.largest_magnitude(layout.fold(dense), (-2, -1))
 
 
-def _convert(kernel: jax.Array, largest: Any, *, layout: Layout, method: str) -> tuple[Any, jax.Array]:
-    matrices = layout.fold(kernel)
+def _convert(dense: jax.Array, largest: Any, *, layout: Layout, method: str) -> tuple[Any, jax.Array]:
+    matrices = layout.fold(dense)
     scale = None if largest is None else specification.second_level_scale(largest, method)
     if layout.contracting < layout.output:
         weight = quantize(matrices.swapaxes(-1, -2), method=method, scale=scale).T
@@ -147,8 +147,8 @@ def _run(f: Callable[..., Any], options: Any, mesh: Any, specs: Any, *args: Any)
         return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=specs)(*args)
 
 
-def on_mesh_of(kernel: Any, f: Callable[..., Any], specs: Any) -> Callable[..., Any]:
+def on_mesh_of(dense: Any, f: Callable[..., Any], specs: Any) -> Callable[..., Any]:
     """Jits `f`. Explicit axes turn Auto inside, since folding may merge axes that are sharded."""
-    mesh = jax.typeof(kernel).sharding.mesh
+    mesh = jax.typeof(dense).sharding.mesh
     mesh, specs = (mesh, specs) if mesh.explicit_axes else (None, None)
     return lambda *args, **options: _run(f, tuple(options.items()), mesh, specs, *args)

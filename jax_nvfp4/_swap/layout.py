@@ -1,4 +1,4 @@
-"""How a layer's kernel of any rank folds into the matrices that NVFP4 stores."""
+"""How a layer's weight of any rank folds into the matrices that NVFP4 stores."""
 
 import dataclasses
 import itertools
@@ -19,16 +19,16 @@ class UnsupportedLayerError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The roles of a kernel's axes. It folds to `[*stack, *batch, N, K]`.
+    """The roles of a weight's axes. It folds to `[*stack, *batch, N, K]`.
 
     `stack` stands for the leading axes that `scan` or `vmap` removes before the layer runs. They are not
     part of the layout.
 
     Attributes:
-        shape: The kernel's shape as the layer sees it.
+        shape: The weight's shape as the layer sees it.
         contracting: The axes that are summed over. They fold into K.
         batch: The axes that select one of several independent matrices. The others fold into N.
-        splits: Where a model splits an axis of the kernel into parts with different roles, the fields above
+        splits: Where a model splits an axis of the weight into parts with different roles, the fields above
             describe the parts, and this counts those of each axis. It is empty otherwise.
     """
 
@@ -39,12 +39,12 @@ class Layout:
 
     @classmethod
     def of_dot_general(cls, shape: Sequence[int], contracting: int, batch: int = 0) -> "Layout":
-        """For a kernel `[*batch, *contracting, *output]`, given the first two groups' lengths."""
+        """For a weight `[*batch, *contracting, *output]`, given the first two groups' lengths."""
         return cls(tuple(shape), tuple(range(batch, batch + contracting)), tuple(range(batch)))
 
     @property
     def ndim(self) -> int:
-        """The kernel's rank, without `stack`."""
+        """The weight's rank, without `stack`."""
         return len(self.splits or self.shape)
 
     @property
@@ -61,7 +61,7 @@ class Layout:
 
     @property
     def folded(self) -> "Layout":
-        """The layout of the folded kernel."""
+        """The layout of the folded weight."""
         return Layout((self.n, self.k), contracting=(1,))
 
     def sizes(self, axes: Sequence[int]) -> tuple[int, ...]:
@@ -72,20 +72,20 @@ class Layout:
         minor = self.sizes(axes[1:])
         return (size // math.prod(minor), *minor) if axes else ()
 
-    def check(self, kernel: Any) -> None:
-        """Raises `UnsupportedLayerError` unless NVFP4 can hold this kernel."""
-        stack = len(kernel.shape) - self.ndim
-        if stack < 0 or tuple(kernel.shape[stack:]) != self._joined(self.shape):
-            raise UnsupportedLayerError(f"its shape {tuple(kernel.shape)} does not end in {self.shape}")
-        if np.dtype(kernel.dtype) not in FLOAT_DTYPES:
-            raise UnsupportedLayerError(f"its dtype is {kernel.dtype}")
-        if 0 in kernel.shape:
+    def check(self, dense: Any) -> None:
+        """Raises `UnsupportedLayerError` unless NVFP4 can hold this weight."""
+        stack = len(dense.shape) - self.ndim
+        if stack < 0 or tuple(dense.shape[stack:]) != self._joined(self.shape):
+            raise UnsupportedLayerError(f"its shape {tuple(dense.shape)} does not end in {self.shape}")
+        if np.dtype(dense.dtype) not in FLOAT_DTYPES:
+            raise UnsupportedLayerError(f"its dtype is {dense.dtype}")
+        if 0 in dense.shape:
             raise UnsupportedLayerError("it is empty")
         if self.k % 2:
             raise UnsupportedLayerError(f"it has an odd number of inputs ({self.k})")
 
     def group(self, items: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]:
-        """Sorts one item per axis of a stacked kernel into the leading ones, N's and K's.
+        """Sorts one item per axis of a stacked weight into the leading ones, N's and K's.
 
         The first part of a split axis takes its item, and the others take `None`.
         """
@@ -96,15 +96,15 @@ class Layout:
     def folded_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return (*shape[: len(shape) - self.ndim], *self.sizes(self.batch), self.n, self.k)
 
-    def fold(self, kernel: jax.Array) -> jax.Array:
+    def fold(self, dense: jax.Array) -> jax.Array:
         """Returns `[*stack, *batch, N, K]`."""
-        shape = self.folded_shape(kernel.shape)
-        kernel = kernel.reshape(*kernel.shape[: kernel.ndim - self.ndim], *self.shape)
-        leading, n, k = self._group_parts(range(kernel.ndim))
+        shape = self.folded_shape(dense.shape)
+        dense = dense.reshape(*dense.shape[: dense.ndim - self.ndim], *self.shape)
+        leading, n, k = self._group_parts(range(dense.ndim))
         # Merging axes before moving them leaves a plain transpose, which the quantizer reads in place.
         if k < n:
-            return kernel.transpose(*leading, *k, *n).reshape(*shape[:-2], self.k, self.n).swapaxes(-1, -2)
-        return kernel.transpose(*leading, *n, *k).reshape(shape)
+            return dense.transpose(*leading, *k, *n).reshape(*shape[:-2], self.k, self.n).swapaxes(-1, -2)
+        return dense.transpose(*leading, *n, *k).reshape(shape)
 
     def unfolded_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         sizes, order = self.unfolding(shape)

@@ -25,5 +25,5 @@ def default_modes() -> Iterator[None]:
 
 @jax.jit(static_argnums=0, inline=True)
 def zero(dtype: DTypeLike) -> jax.Array:
-    """Makes a scalar that stands for a packed kernel in Flax's `promote_dtype`, with no transfer."""
+    """Makes a scalar that stands for a packed weight in Flax's `promote_dtype`, with no transfer."""
     return jnp.zeros((), dtype)

@@ -1,4 +1,4 @@
-"""Carries a dense kernel's sharding, and the names that Flax keeps for it, over to the packed leaves."""
+"""Carries a dense weight's sharding, and the names that Flax keeps for it, over to the packed leaves."""
 
 import dataclasses
 import math
@@ -12,7 +12,7 @@ from jax_nvfp4._format.array import BLOCK_SIZE
 from jax_nvfp4._format.partition_spec import mesh_axes
 from jax_nvfp4._swap.layout import Layout
 
-# Which of a folded kernel's last two axes each stored array has after the leading ones. "-" is any other.
+# Which of a folded weight's last two axes each stored array has after the leading ones. "-" is any other.
 _TRAILING_AXES = {
     "codes": "nk",
     "block_scales": "nk",
@@ -34,27 +34,27 @@ def leaf_names(leaf: str, folded: Sequence[Any]) -> tuple[Any, ...]:
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Where a kernel's leaves go.
+    """Where a weight's leaves go.
 
     Attributes:
-        sharding: That of the folded kernel, or `None` to leave arrays where JAX puts them.
-        whole_k: Whether the kernel was split inside a block, so that K is now whole on every device.
+        sharding: That of the folded weight, or `None` to leave arrays where JAX puts them.
+        whole_k: Whether the weight was split inside a block, so that K is now whole on every device.
     """
 
     sharding: jax.sharding.Sharding | None
     whole_k: bool = False
 
     @classmethod
-    def of(cls, kernel: Any, layout: Layout) -> "Placement":
+    def of(cls, dense: Any, layout: Layout) -> "Placement":
         sharding = getattr(
-            jax.typeof(kernel) if isinstance(kernel, jax.core.Tracer) else kernel, "sharding", None
+            jax.typeof(dense) if isinstance(dense, jax.core.Tracer) else dense, "sharding", None
         )
         if not isinstance(sharding, NamedSharding):
-            return cls(sharding if is_concrete(kernel) and getattr(kernel, "committed", False) else None)
+            return cls(sharding if is_concrete(dense) and getattr(dense, "committed", False) else None)
         mesh = sharding.mesh
-        if mesh.empty or (isinstance(kernel, jax.core.Tracer) and not mesh.explicit_axes):
+        if mesh.empty or (isinstance(dense, jax.core.Tracer) and not mesh.explicit_axes):
             return cls(None)
-        leading, *merged = layout.group(_padded(tuple(sharding.spec), len(kernel.shape)))
+        leading, *merged = layout.group(_padded(tuple(sharding.spec), len(dense.shape)))
         n, k = (tuple(axis for entry in entries for axis in mesh_axes(entry)) for entries in merged)
         shards = math.prod(mesh.shape[axis] for axis in k)
         whole_k = shards > 1 and layout.k % (BLOCK_SIZE * shards) != 0
@@ -62,7 +62,7 @@ class Placement:
         # A part of a split axis may have fewer elements than the axis had shards.
         spec = (
             None if size % math.prod(mesh.shape[axis] for axis in mesh_axes(entry)) else entry
-            for size, entry in zip(layout.folded_shape(kernel.shape), entries, strict=True)
+            for size, entry in zip(layout.folded_shape(dense.shape), entries, strict=True)
         )
         return cls(sharding.update(spec=PartitionSpec(*spec)), whole_k)
 
@@ -87,7 +87,7 @@ class Placement:
     def fold_names(
         self, names: Sequence[Any], layout: Layout, ndim: int, rules: Mapping[Any, Any]
     ) -> tuple[Any, ...]:
-        """Flax's axis names for the folded kernel. `rules` maps logical names to mesh axes."""
+        """Flax's axis names for the folded weight. `rules` maps logical names to mesh axes."""
         # Stacking without naming the new axis leaves the names of one layer, and so do we.
         leading, *merged = layout.group(names if len(names) == layout.ndim else _padded(names, ndim))
         # Merged axes have room for one name: the first that shards anything.

@@ -9,8 +9,8 @@ from jax_nvfp4._format.specification import METHODS
 from jax_nvfp4._format.validation import check_option
 from jax_nvfp4._swap import arguments
 from jax_nvfp4._swap.calibration.batches import as_arguments, collect
-from jax_nvfp4._swap.calibration.calibrator import Outcome
 from jax_nvfp4._swap.calibration.functions import calibrate
+from jax_nvfp4._swap.calibration.layer import Outcome
 from jax_nvfp4._swap.conversion import pack, place
 from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.packed import is_packed, packed_like
@@ -76,7 +76,10 @@ def quantize_params(
         dense, layout, key = weight.array, weight.layout, (id(weight.array), weight.layout)
         assert layout is not None
         if key not in done and weight in outcomes:
-            done[key] = place(outcomes[weight].weight, dense, layout), outcomes.pop(weight).facts(method)
+            done[key] = (
+                place(outcomes[weight].weight, dense, layout),
+                outcomes.pop(weight).report_fields(method),
+            )
         elif key not in done:
             matrices, error = pack(weight.name, dense, layout, method, weight.uses.narrowed)
             done[key] = (

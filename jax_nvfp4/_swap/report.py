@@ -16,8 +16,8 @@ class LayerReport:
 
     Attributes:
         path: Where the layer lies in the model.
-        shape: The dense kernel's shape.
-        bytes_before: The kernel's size before the swap.
+        shape: The dense weight's shape.
+        bytes_before: The weight's size before the swap.
         bytes_after: Its size now.
         method: "mse", "absmax" or "gptq", or `None` if the layer was skipped.
         error: The relative L2 error of the weights. `None` if the layer was skipped or has no values yet.
@@ -33,8 +33,8 @@ class LayerReport:
     note: str = ""
 
     @classmethod
-    def of_skipped(cls, path: str, kernel: Any, reason: str) -> "LayerReport":
-        return cls(path, tuple(kernel.shape), tree_bytes(kernel), tree_bytes(kernel), note=reason)
+    def of_skipped(cls, path: str, dense: Any, reason: str) -> "LayerReport":
+        return cls(path, tuple(dense.shape), tree_bytes(dense), tree_bytes(dense), note=reason)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

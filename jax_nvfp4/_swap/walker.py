@@ -1,4 +1,4 @@
-"""Walks a jaxpr one equation at a time, for the survey, the rewriter and calibration."""
+"""Walks a jaxpr one equation at a time, for the analysis, the rewriter and calibration."""
 
 import contextlib
 import weakref

@@ -14,9 +14,10 @@ from jax_nvfp4._swap.packed import PackedWeight, is_packed, packed_like, with_la
 from jax_nvfp4._swap.patterns import Selection
 from jax_nvfp4._swap.report import tree_bytes
 from jax_nvfp4._swap.reshaping import explicit_spec
+from jax_nvfp4._swap.rewrite.analysis import find_uses
 from jax_nvfp4._swap.rewrite.functions import dense_types, rewrite
 from jax_nvfp4._swap.rewrite.rewriter import TWO_WEIGHTS
-from jax_nvfp4._swap.rewrite.survey import Uses, survey
+from jax_nvfp4._swap.rewrite.uses import Uses
 
 # A vector of at least this many values gets a line in the report.
 _LARGE_VECTOR = 2**18
@@ -50,7 +51,7 @@ class Weight:
 
     @property
     def is_only_looked_up(self) -> bool:
-        return bool(self.uses.lookups) and not self.uses.products
+        return self.uses.is_table and not self.uses.products
 
 
 def find_weights(
@@ -69,7 +70,7 @@ def find_weights(
     types = dense_types(arrays)
     jaxpr, _ = arguments.trace(fn, static, types)
     dense = [i for i in range(len(paths)) if not is_packed(arrays[i]) and _has_values(types[i])]
-    uses = survey(jaxpr, dense)
+    uses = find_uses(jaxpr, dense)
 
     weights = [Weight(tuple(path), i, arrays[i], uses.get(i, Uses())) for i, path in enumerate(paths)]
     for weight in weights:
@@ -86,7 +87,7 @@ def find_weights(
 
 def reason_to_keep_dense(weight: Weight, names: Mapping[Weight, str], selection: Selection) -> str | None:
     """Says why a Flax model's raw parameter is packed only on request, if it is a table or a router."""
-    if weight.uses.lookups and selection.include is None:
+    if weight.uses.is_table and selection.include is None:
         return "embeddings are swapped only if included"
     if weight.is_router and not selection.singles_out(
         names[weight], [names[w] for w in names if not w.is_router]
@@ -122,9 +123,9 @@ def _abstractly_packed(aval: Any, layout: Layout) -> PackedWeight:
 
 def _mark_routers(weights: Sequence[Weight]) -> None:
     """A language model's head feeds `top_k` too, when it samples. Its columns are a table's rows."""
-    tables = {w.layout.n for w in weights if w.layout and w.uses.lookups and w.layout.n > w.layout.k}
+    tables = {w.layout.n for w in weights if w.layout and w.uses.is_table and w.layout.n > w.layout.k}
     for weight in weights:
-        if weight.layout and weight.uses.feeds_top_k and not weight.uses.lookups:
+        if weight.layout and weight.uses.feeds_top_k and not weight.uses.is_table:
             weight.is_router = weight.layout.n not in tables
 
 

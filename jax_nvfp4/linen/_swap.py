@@ -20,7 +20,7 @@ from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.packed import is_packed
 from jax_nvfp4._swap.patterns import Patterns, Selection
 from jax_nvfp4._swap.report import LayerReport, Report, nothing_packed
-from jax_nvfp4._swap.rewrite.survey import Uses
+from jax_nvfp4._swap.rewrite.uses import Uses
 from jax_nvfp4._swap.weights import Weight, find_weights, reason_to_keep_dense
 from jax_nvfp4.linen._module import dense_module, plan_of, swapped_module
 from jax_nvfp4.linen._plan import Path, Plan, Swap, leaves_of, name_of, with_packed
@@ -114,7 +114,7 @@ def quantize_model(
         if weight in outcomes:
             matrices, facts = (
                 place(outcomes[weight].weight, weight.array, layout),
-                outcomes.pop(weight).facts(method),
+                outcomes.pop(weight).report_fields(method),
             )
         else:
             matrices, error = pack(name_of(path), weight.array, layout, method)

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_nvfp4._swap.calibration.calibrator import Layer, Outcome, replicated
 from jax_nvfp4._swap.calibration.functions import calibrate_layers
+from jax_nvfp4._swap.calibration.layer import Layer, Outcome, replicated
 from jax_nvfp4._swap.calibration.pausing import pause
 from jax_nvfp4._swap.placement import is_concrete
 from jax_nvfp4.nnx._contraction import over_batch
@@ -26,7 +26,7 @@ class _PausingParam(SwappedParam):
     """Holds only its matrices' numbers, which the model stacks, maps and scans as it would the weight."""
 
     def __init__(self, layer: Layer):
-        self.layer, self.layout, self.dtype = layer, layer.layout, layer.kernel.dtype
+        self.layer, self.layout, self.dtype = layer, layer.layout, layer.dense.dtype
         self.indices = Packed(jnp.arange(layer.largest.size, dtype=jnp.int32).reshape(layer.largest.shape))
 
     @property
@@ -47,7 +47,7 @@ class _PausingParam(SwappedParam):
         return jnp.take(self.dense(), indices, axis=0).astype(dtype)
 
     def dense(self) -> jax.Array:
-        kernel = replicated(self.layer.kernel)
+        kernel = replicated(self.layer.dense)
         if kernel.shape == self.shape:
             return kernel
         matrices = self.layout.fold(kernel).reshape(-1, self.layout.n, self.layout.k)

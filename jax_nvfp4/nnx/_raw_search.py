@@ -8,13 +8,13 @@ import jax
 from flax import nnx
 
 from jax_nvfp4._swap import arguments
-from jax_nvfp4._swap.calibration.calibrator import Outcome
 from jax_nvfp4._swap.calibration.functions import calibrate
+from jax_nvfp4._swap.calibration.layer import Outcome
 from jax_nvfp4._swap.conversion import convert
 from jax_nvfp4._swap.packed import is_packed
 from jax_nvfp4._swap.patterns import Selection
+from jax_nvfp4._swap.rewrite.analysis import returns_unchanged
 from jax_nvfp4._swap.rewrite.functions import dense_types
-from jax_nvfp4._swap.rewrite.survey import returns_unchanged
 from jax_nvfp4._swap.weights import Weight, find_weights, reason_to_keep_dense
 from jax_nvfp4.nnx._param import PackedParam
 from jax_nvfp4.nnx._raw_call import packed_raw_params, read_only_call, run_call, split_call, value_key

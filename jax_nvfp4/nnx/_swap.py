@@ -12,7 +12,7 @@ import numpy as np
 from jax_nvfp4._format.specification import METHODS, second_level_scale
 from jax_nvfp4._format.validation import check_option
 from jax_nvfp4._swap.calibration.batches import as_arguments, collect
-from jax_nvfp4._swap.calibration.calibrator import Outcome
+from jax_nvfp4._swap.calibration.layer import Outcome
 from jax_nvfp4._swap.conversion import convert, largest_magnitudes
 from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns, Selection
@@ -133,7 +133,7 @@ def _pack(parameter: Parameter, method: str, largest: Any, outcome: Outcome | No
     if base and (merged := pack_merged(dense, layout, base, method)):
         weight, facts = merged[0], {"method": "stochastic", "error": merged[1]}
     elif outcome:
-        weight, facts = outcome.weight, outcome.facts(method)
+        weight, facts = outcome.weight, outcome.report_fields(method)
     else:
         weight, error = convert(dense, layout, method, largest)
         facts = {"method": method, "error": error}

@@ -31,6 +31,10 @@ CASES = {
     "a batch axis": ((2, D, D), lambda w, x: jnp.einsum("etd,edf->etf", x.reshape(2, 64, D), w)),
     "slices of N": ((D, D), fused),
     "ragged_dot": ((2, D, D), lambda w, x: lax.ragged_dot(x, w, jnp.array([60, 68]))),
+    "gathered experts": (
+        (2, 2, D, D),
+        lambda w, x: lax.map(lambda w: jnp.einsum("td,tdf->tf", x, w[(x[:, 0] > 0) * 1]), w.swapaxes(0, 1)),
+    ),
     "cond": ((D, D), lambda w, x: lax.cond(x[0, 0] < 1e9, lambda: x @ w, lambda: x)),
     "while": ((D, D), repeated),
     "a tied table": ((D, D), lambda w, x: (x + 1e-3 * w[jnp.arange(128) % D]) @ w.T),

@@ -9,7 +9,6 @@ last call. Layers whose statistics find no room wait for another pass, so every 
 """
 
 import collections
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,102 +17,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
-from jax_nvfp4._format import specification
-from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._ops.dequantize import dequantize
-from jax_nvfp4._ops.quantize import quantize
 from jax_nvfp4._swap.calibration.batches import Traced
-from jax_nvfp4._swap.calibration.gptq import Statistics, accumulate, gptq
-from jax_nvfp4._swap.calibration.pausing import Call, Run
-from jax_nvfp4._swap.conversion import relative_error
-from jax_nvfp4._swap.layout import Layout
-
-
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """A calibrated kernel, or one of its matrices. `fitted` counts those that had the data for GPTQ."""
-
-    weight: NVFP4Array
-    largest_input: np.ndarray
-    error: float
-    rows: int
-    fitted: int
-
-    def facts(self, fallback: str) -> dict[str, Any]:
-        """Returns the method, error and note of its line in a report."""
-        count, note = self.largest_input.size, ""
-        if self.fitted < count:
-            note = f"too little calibration data ({self.rows} rows for {self.weight.shape[-1]} inputs)"
-            note += (
-                f", so {fallback} for {count - self.fitted} of its {count} matrices" if self.fitted else ""
-            )
-        return {"method": "gptq" if self.fitted else fallback, "error": self.error, "note": note}
-
-
-class Layer:
-    """A dense kernel under calibration. Its `[N, K]` matrices are numbered in row-major order.
-
-    Args:
-        largest: The magnitude that sets each matrix's second-level scale.
-        grouped: Whether a call uses all the matrices along the last leading axis, as experts.
-    """
-
-    def __init__(
-        self, path: str, kernel: Any, layout: Layout, largest: np.ndarray, method: str, grouped: bool
-    ):
-        self.path, self.kernel, self.layout, self.largest, self.method = path, kernel, layout, largest, method
-        self.per_call = largest.shape[-1] if grouped else 1
-        self.answer: Callable[[Call], jax.Array] | None = None
-        self.done: dict[int, Outcome] = {}
-
-    def matrices(self, index: int, count: int) -> jax.Array:
-        """`count` dense matrices from `index` on. They lie in one layer of a stack."""
-        stack = self.kernel.shape[: self.kernel.ndim - self.layout.ndim]
-        layer, first = divmod(index, self.largest.size // math.prod(stack))
-        kernel = replicated(
-            self.kernel[tuple(map(int, np.unravel_index(layer, stack)))] if stack else self.kernel
-        )
-        return _matrices(kernel, first, self.layout, count)
-
-    def quantize(self, index: int, statistics: Statistics | None) -> None:
-        """Falls back to the plain method with fewer rows than inputs, where the Hessian is singular."""
-        matrix, rows, largest = self.matrices(index, 1)[0], 0, np.float32(0)
-        if statistics is not None:
-            rows, largest = int(statistics.rows), np.float32(statistics.largest)
-            if not jnp.isfinite(largest + jnp.trace(statistics.hessian)):
-                raise ValueError(f"Calibration gave {self.path} NaN or infinite inputs. Nothing was swapped.")
-        scale = specification.second_level_scale(self.largest.flat[index], self.method)
-        fitted = statistics is not None and rows >= self.layout.k and jnp.trace(statistics.hessian) > 0
-        weight = (
-            gptq(matrix, statistics, scale)
-            if fitted
-            else quantize(matrix, axis=-1, method=self.method, scale=scale)
-        )
-        self.done[index] = Outcome(
-            weight, np.asarray(largest), float(_error(matrix, weight)), rows, int(fitted)
-        )
-
-    def outcome(self) -> Outcome | None:
-        """The whole kernel, or `None` if no batch reached it."""
-        if not self.done:
-            return None
-        for index in set(range(self.largest.size)) - set(self.done):
-            self.quantize(index, None)
-        parts, shape = [self.done.pop(index) for index in range(self.largest.size)], self.largest.shape
-        weight = jax.tree.map(
-            lambda *a: jnp.stack(a).reshape(*shape, *a[0].shape), *(p.weight for p in parts)
-        )
-        largest = np.reshape([part.largest_input for part in parts], shape)
-        return Outcome(
-            weight,
-            np.where(largest > 0, largest, largest.max()),  # An expert with no tokens takes its peers' range.
-            math.sqrt(np.mean([part.error**2 for part in parts])),
-            min(part.rows for part in parts),
-            sum(part.fitted for part in parts),
-        )
-
+from jax_nvfp4._swap.calibration.gptq import Statistics, accumulate
+from jax_nvfp4._swap.calibration.layer import Layer, replicated
+from jax_nvfp4._swap.calibration.pausing import PausedProduct, Run
 
 # A layer, and the first of the matrices that a call multiplies by.
 Site = tuple[Layer, int]
@@ -148,14 +58,14 @@ class Calibrator:
     def run_eagerly(self, forward: Callable[[Any], Any], batches: Sequence[Any], layers: set[Layer]) -> None:
         """Serves a model that cannot be traced, and so runs one batch at a time, dense throughout."""
 
-        def answer(call: Call) -> jax.Array:
+        def multiply_eagerly(call: PausedProduct) -> jax.Array:
             with jax.disable_jit(False):
                 self._observe((call.layer, call.index), [(call, None)])
                 return _multiply(call, call.layer.matrices(call.index, call.layer.per_call))
 
         self._expected = dict.fromkeys(layers, math.inf)
         for layer in layers:
-            layer.answer = answer
+            layer.multiply_eagerly = multiply_eagerly
         self._run_passes(jax.disable_jit()(forward), batches)
 
     def _run_passes(self, run: Callable[[Any], Any], items: Sequence[Any]) -> None:
@@ -169,9 +79,11 @@ class Calibrator:
                 self._quantize(site, self._held.pop(site))
 
     def _run_together(self, batches: Sequence[Traced]) -> None:
-        pairs = [(_Stream(program.run(*args)), _Stream(program.run(*args))) for program, args in batches]
-        streams = [stream for pair in pairs for stream in pair]
-        while site := next((stream.site for stream in streams if stream.site), None):
+        pairs = [
+            (_PausedRun(program.run(*args)), _PausedRun(program.run(*args))) for program, args in batches
+        ]
+        runs = [run for pair in pairs for run in pair]
+        while site := next((run.site for run in runs if run.site), None):
             self._observe(
                 site, [(z.call, x.call if x.site == site else None) for z, x in pairs if z.site == site]
             )
@@ -183,7 +95,7 @@ class Calibrator:
                     if pair[side].site == site:
                         pair[side].resume(_multiply(pair[side].call, matrices))
 
-    def _observe(self, site: Site, calls: list[tuple[Call, Call | None]]) -> None:
+    def _observe(self, site: Site, calls: list[tuple[PausedProduct, PausedProduct | None]]) -> None:
         layer, first = site
         if not calls or site in self._postponed:
             return
@@ -225,7 +137,7 @@ class Calibrator:
         self._on_quantized(layer)
 
 
-class _Stream:
+class _PausedRun:
     """A run, and the call that it waits at."""
 
     call: Any
@@ -246,15 +158,9 @@ class _Stream:
         return self.call and (self.call.layer, self.call.index)
 
 
-def replicated(array: Any) -> jax.Array:
-    """GPTQ is sequential, so every device of a mesh does the same work on a whole matrix."""
-    sharding = getattr(array, "sharding", None)
-    if not isinstance(sharding, NamedSharding):
-        return array
-    return jax.device_put(array, sharding.update(spec=PartitionSpec()))
-
-
-def _inputs(calls: list[tuple[Call, Call | None]], expert: int) -> Iterator[tuple[jax.Array, Any]]:
+def _inputs(
+    calls: list[tuple[PausedProduct, PausedProduct | None]], expert: int
+) -> Iterator[tuple[jax.Array, Any]]:
     for ours, dense in calls:
         z = replicated(ours.x)
         if ours.group_sizes is None:
@@ -273,7 +179,7 @@ def _current(layer: Layer, first: int) -> jax.Array:
     return jnp.stack([dequantize(layer.done[first + i].weight) for i in range(layer.per_call)])
 
 
-def _multiply(call: Call, matrices: jax.Array) -> jax.Array:
+def _multiply(call: PausedProduct, matrices: jax.Array) -> jax.Array:
     y = _product(replicated(call.x), matrices, call.group_sizes)
     spec = jax.typeof(call.x).sharding.spec[:-1]
     return jax.device_put(y, call.x.sharding.update(spec=PartitionSpec(*spec))) if any(spec) else y  # type: ignore[attr-defined]
@@ -285,15 +191,7 @@ def _product(x: jax.Array, matrices: jax.Array, group_sizes: jax.Array | None) -
     return x @ kernels[0] if group_sizes is None else jax.lax.ragged_dot(x, kernels, group_sizes)
 
 
-@jax.jit(static_argnums=(2, 3))
-def _matrices(kernel: jax.Array, first: int, layout: Layout, count: int) -> jax.Array:
-    return jax.lax.dynamic_slice_in_dim(layout.fold(kernel).reshape(-1, layout.n, layout.k), first, count)
-
-
 @jax.jit(static_argnums=3)
 def _rows(x: jax.Array, start: int, end: int, padded: int) -> jax.Array:
     rows = start + jnp.arange(padded)
     return jnp.where((rows < end)[:, None], x[rows], 0)
-
-
-_error = jax.jit(relative_error)

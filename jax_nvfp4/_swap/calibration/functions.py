@@ -9,15 +9,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_nvfp4._swap import arguments
 from jax_nvfp4._swap.calibration.batches import in_groups, trace
-from jax_nvfp4._swap.calibration.calibrator import Calibrator, Layer, Outcome, replicated
+from jax_nvfp4._swap.calibration.calibrator import Calibrator
+from jax_nvfp4._swap.calibration.layer import Layer, Outcome, replicated
 from jax_nvfp4._swap.calibration.pausing import pause
 from jax_nvfp4._swap.conversion import for_power_of_two_scales, largest_magnitudes
 from jax_nvfp4._swap.packed import is_packed, with_layout
 from jax_nvfp4._swap.placement import is_concrete
 from jax_nvfp4._swap.rewrite.functions import dense_types, rewrite
+from jax_nvfp4._swap.rewrite.rows import over_stack
 from jax_nvfp4._swap.rewrite.view import View
 from jax_nvfp4._swap.weights import Weight
 
@@ -36,18 +39,30 @@ class _PausingRows:
     layer: Layer = dataclasses.field(metadata={"static": True})
 
     def matmul(self, x: jax.Array, bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
-        y = self._columns(pause(self.layer, x, self.numbers[0] // self.layer.layout.n))
-        return (y if bias is None else y + bias).astype(dtype)
+        index, count = self.numbers[..., 0] // self.layer.layout.n, self.numbers.ndim - 1
+        if self.layer.per_call == 1:
+            y = over_stack(functools.partial(pause, self.layer), count)(x, index)
+        else:
+            y = self._by_expert(
+                x, jnp.broadcast_to(lax.expand_dims(index, range(count, x.ndim - 1)), x.shape[:-1])
+            )
+        y = self._columns(y)
+        return (y if bias is None else y + lax.expand_dims(bias, range(count, y.ndim - 1))).astype(dtype)
 
     def ragged_dot(self, x: jax.Array, group_sizes: jax.Array, dtype: np.dtype) -> jax.Array:
-        if len(self.numbers) != self.layer.per_call:
-            return jax.lax.ragged_dot(x, self.dequantize().mT.astype(x.dtype), group_sizes).astype(dtype)
         y = pause(self.layer, x, self.numbers[0, 0] // self.layer.layout.n, group_sizes)
         return self._columns(y).astype(dtype)
 
     def dequantize(self) -> jax.Array:
         layout = self.layer.layout
-        return layout.fold(jnp.asarray(replicated(self.layer.kernel))).reshape(-1, layout.k)[self.numbers]
+        return layout.fold(jnp.asarray(replicated(self.layer.dense))).reshape(-1, layout.k)[self.numbers]
+
+    def _by_expert(self, x: jax.Array, index: jax.Array) -> jax.Array:
+        """Multiplies each row by its own matrix, in one pause for all the experts of a layer."""
+        index, count = index.ravel(), self.layer.per_call
+        order, sizes = jnp.argsort(index), jnp.bincount((index % count).astype(np.int32), length=count)
+        y = pause(self.layer, x.reshape(-1, x.shape[-1])[order], index.min() // count * count, sizes)
+        return y[jnp.argsort(order)].reshape(*x.shape[:-1], -1)
 
     def _columns(self, y: jax.Array) -> jax.Array:
         """Takes the columns that these rows give, from the product by their whole matrix."""
@@ -80,11 +95,11 @@ def calibrate(
         raise ValueError("Calibration needs the model's weights, but these are abstract or traced.")
     layers = {}
     for w in weights:
-        if w.layout and w.uses.has_fixed_matrices(w.array.size):
+        if w.layout and w.uses.can_be_calibrated(w.layout, w.array.shape):
             magnitudes: Any = (largest or {}).get(w)
             magnitudes = largest_magnitudes(w.name, w.array, w.layout) if magnitudes is None else magnitudes
             magnitudes = for_power_of_two_scales(magnitudes, method) if w.uses.narrowed else magnitudes
-            layers[w] = Layer(w.name, w.array, w.layout, magnitudes, method, bool(w.uses.ragged))
+            layers[w] = Layer(w.name, w.array, w.layout, magnitudes, method, w.uses.has_experts)
 
     def forward(pausing: set[Layer], arrays: list[Any], batch: tuple[Any, ...]) -> None:
         arrays, everything = arguments.split(((static.filled(arrays), *batch), {}), is_packed)
@@ -119,7 +134,7 @@ def calibrate_layers(
         return {key: outcome for key, layer in layers.items() if (outcome := layer.outcome())}, note
     finally:
         for layer in layers.values():  # The model's own jit caches may keep these objects.
-            layer.kernel = layer.answer = None
+            layer.dense = layer.multiply_eagerly = None
 
 
 def _run(
@@ -130,8 +145,8 @@ def _run(
     if traced is None:
         calibrator.run_eagerly(functools.partial(forward, state), batches, layers)
         how = ", one at a time: the model cannot be traced"
-    elif hidden := set().union(*(program.hidden for program, _ in traced)):
-        return _run(make_forward, layers - hidden, calibrator, batches, memory)
+    elif unreachable := set().union(*(program.unreachable for program, _ in traced)):
+        return _run(make_forward, layers - unreachable, calibrator, batches, memory)
     else:
         groups = in_groups(traced, memory)
         calibrator.run_traced(groups)
@@ -141,6 +156,6 @@ def _run(
 
 
 def _view(layer: Layer, source: int) -> View:
-    shape = layer.layout.folded_shape(layer.kernel.shape)
+    shape = layer.layout.folded_shape(layer.dense.shape)
     numbers = jnp.arange(math.prod(shape[:-1]), dtype=np.uint32).reshape(shape[:-1])
     return View.of_folded(_PausingRows(numbers, layer), layer.layout, shape, source)

@@ -22,7 +22,7 @@ from jax_nvfp4._swap.report import tree_bytes
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class PausedProduct:
     """A layer waiting for `x [..., K]` times matrix `index`, or with `group_sizes` the experts from it on."""
 
     layer: Any
@@ -31,18 +31,18 @@ class Call:
     group_sizes: jax.Array | None = None
 
 
-Run = Generator[Call, jax.Array, list[Any]]
+Run = Generator[PausedProduct, jax.Array, list[Any]]
 
 _pause_p = core.Primitive("nvfp4_calibration_pause")
 
 
 def pause(layer: Any, x: jax.Array, index: jax.Array, *group_sizes: jax.Array) -> jax.Array:
-    """Stands for the product. Outside a trace there is nothing to pause, and `layer.answer` gives it."""
+    """Stands for the product. Outside a trace, `layer.multiply_eagerly` computes it at once."""
     return _pause_p.bind(x, index, *group_sizes, layer=layer)
 
 
-def _call(x: jax.Array, index: jax.Array, *group_sizes: jax.Array, layer: Any) -> Call:
-    return Call(layer, jnp.asarray(x), int(index), *group_sizes)
+def _call(x: jax.Array, index: jax.Array, *group_sizes: jax.Array, layer: Any) -> PausedProduct:
+    return PausedProduct(layer, jnp.asarray(x), int(index), *group_sizes)
 
 
 @_pause_p.def_abstract_eval
@@ -60,7 +60,7 @@ def _batch(args: Sequence[jax.Array], axes: Sequence[int | None], *, layer: Any)
     return jnp.stack([pause(layer, *operands) for operands in slices]), 0
 
 
-_pause_p.def_impl(lambda *args, layer: layer.answer(_call(*args, layer=layer)))
+_pause_p.def_impl(lambda *args, layer: layer.multiply_eagerly(_call(*args, layer=layer)))
 batching.primitive_batchers[_pause_p] = _batch
 
 
@@ -69,7 +69,7 @@ class Program:
 
     Attributes:
         calls: How often each layer is called, at most. Infinite inside a `while`.
-        hidden: The layers inside something that `run` cannot enter, such as `shard_map`.
+        unreachable: The layers inside something that `run` cannot enter, such as `shard_map`.
         held_bytes: The most that a run holds while it is paused, beside its arguments.
     """
 
@@ -78,7 +78,7 @@ class Program:
         self._slices: dict[int, tuple[int, Any, Any]] = {}
         self._inner: dict[int, Program] = {}  # By the id of each jaxpr in an equation that pauses.
         self.calls: dict[Any, float] = collections.defaultdict(float)
-        self.hidden: set[Any] = set()
+        self.unreachable: set[Any] = set()
         self.held_bytes = 0
 
         live: dict[Any, int] = {}
@@ -117,7 +117,7 @@ class Program:
         can_enter = repeats and name in (*walker.CALLS, "scan", "cond", "while")
         for program in programs:
             self._inner |= inner
-            self.hidden.update(program.hidden if can_enter else program.calls)
+            self.unreachable.update(program.unreachable if can_enter else program.calls)
             for layer, count in program.calls.items():
                 self.calls[layer] += count * repeats
         return programs

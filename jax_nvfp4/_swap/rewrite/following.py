@@ -1,4 +1,4 @@
-"""The operations that take a view to other views. The survey and the rewriter both apply them."""
+"""The operations that take a view to other views. The analysis and the rewriter both apply them."""
 
 import itertools
 import math

@@ -88,7 +88,7 @@ def multiply(
     paired = dict(zip(theirs.contracting + theirs.batch, ours.contracting + ours.batch, strict=False))
     x_labels = [view.axes[paired[axis]] if axis in paired else (axis,) for axis in range(x.ndim)]
     sizes = sizes_of(view.factors) | dict(enumerate(x.shape))
-    rows = [(axis,) for axis in theirs.free]
+    rows: list[Any] = [(axis,) for axis in theirs.free]
     n = tuple(factor for factor in view.row_factors if factor in factors_of(view, ours.free))
     columns = [view.axes[axis] for axis in ours.free]
 
@@ -109,25 +109,14 @@ def multiply(
             shape = [1 if axis in row_axes(eqn, side) else size for axis, size in enumerate(result.shape)]
             bias = rearrange(jnp.broadcast_to(bias, shape), kept, [*stack, n], sizes)
 
-        def product(matrix: Any, x: jax.Array, bias: jax.Array | None) -> jax.Array:
-            return matrix.matmul(x, bias, np.dtype(np.float32) if summed else dtype)
-
+        # Where the weight was broadcast along a batch axis, that axis holds more rows for one matrix.
+        rows = [(factor,) for factor in view.repeats] + rows
         matrices = _matrices(view, [factor for (factor,) in stack], list(map(size_of, stack)), size_of(n))
-        rows = [
-            *((factor,) for factor in view.repeats),
-            *rows,
-        ]  # A broadcast weight is one matrix for them all.
         x = rearrange(x, x_labels, [*stack, *rows, view.k_factors], sizes)
-        y = _map_over_stack(product, len(stack), matrices, x, bias)
+        y = matrices.matmul(x, bias, np.dtype(np.float32) if summed else dtype)
     if summed:
         y, stack = y.sum(summed).astype(dtype), [label for i, label in enumerate(stack) if i not in summed]
     return resharded(rearrange(y, [*stack, *rows, n], y_labels, sizes), result)
-
-
-def _map_over_stack(product: Any, count: int, *operands: Any) -> jax.Array:
-    for _ in range(count):
-        product = jax.vmap(product)
-    return product(*operands)
 
 
 def _matrices(view: View, factors: Sequence[Any], shape: Sequence[int], n: int) -> Any:

@@ -1,7 +1,9 @@
 """The stored arrays behind a view, and what the rewriter asks of them."""
 
 import dataclasses
-from typing import Protocol
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -19,7 +21,7 @@ class Rows(Protocol):
     """
 
     def matmul(self, x: jax.Array, bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
-        """Multiplies `x [..., K]` by rows `[N]`, and adds `bias [N]`."""
+        """Multiplies `x [*stack, ..., K]` by rows `[*stack, N]`, and adds `bias [*stack, N]`."""
 
     def ragged_dot(self, x: jax.Array, group_sizes: jax.Array, dtype: np.dtype) -> jax.Array:
         """Multiplies groups of `x [M, K]` by rows `[G, N]`."""
@@ -34,13 +36,21 @@ class PackedRows:
     """Rows in NVFP4."""
 
     array: NVFP4Array
-    quantize_x: bool | str = dataclasses.field(metadata={"static": True})
+    quantize_x: Any = dataclasses.field(metadata={"static": True})
 
     def matmul(self, x: jax.Array, bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
-        return matmul(x, self.array.T, bias, quantize_x=self.quantize_x, preferred_element_type=dtype)  # type: ignore[arg-type]
+        product = functools.partial(matmul, quantize_x=self.quantize_x, preferred_element_type=dtype)
+        return over_stack(product, self.array.ndim - 2)(x, self.array.T, bias)
 
     def ragged_dot(self, x: jax.Array, group_sizes: jax.Array, dtype: np.dtype) -> jax.Array:
         return ragged_dot(x, self.array.T, group_sizes, preferred_element_type=dtype)
 
     def dequantize(self) -> jax.Array:
         return dequantize(self.array)
+
+
+def over_stack(f: Callable[..., jax.Array], count: int) -> Callable[..., jax.Array]:
+    """Maps a function over the first `count` axes of all its arguments."""
+    for _ in range(count):
+        f = jax.vmap(f)
+    return f

@@ -77,7 +77,7 @@ def sharded(view: View, spec: PartitionSpec, shape: Sequence[int], mesh: Any) ->
             targets = jax.tree.map(lambda spec: NamedSharding(mesh, explicit_part(spec, mesh)), specs)
             view = view.replace(stored=jax.sharding.reshard(view.stored, targets))
     for factor, (_, size) in split.items():
-        # The survey keeps a factor of size 1, so that a layout does not depend on the number of devices.
+        # The analysis keeps a factor of size 1, so that a layout does not depend on the number of devices.
         view = view.resized(factor, None if size == 1 and view.stored is not None else size)
     return view, view.replace(stored=specs)
 

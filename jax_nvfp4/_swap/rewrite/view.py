@@ -2,8 +2,8 @@
 
 Slices and gathers act on the stored arrays, along one factor. Nothing else touches them.
 
-The survey follows dense weights with the same views. They store nothing, and their factors are digits of the
-index into the dense array.
+The analysis follows dense weights with the same views. They store nothing, and their factors are digits of
+the index into the dense array.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class View:
     """A lazy array.
 
     Attributes:
-        stored: The `Rows` that it reads, or `None` in the survey.
+        stored: The `Rows` that it reads, or `None` in the analysis.
         axes: The factors of each axis, the slowest first.
         sources: The operand of the enclosing computation that it comes from, or several that were joined.
         casts: The dtypes that the values have been converted to, in order.

@@ -1,5 +1,6 @@
-"""Derives a weight's layout from the roles that its products give to the factors of its index."""
+"""What a function does with a dense array, and the layout that follows from that."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -20,17 +21,66 @@ class Use(NamedTuple):
     free: Axis
 
 
-def layout_for(shape: Sequence[int], uses: Sequence[Use]) -> Layout:
+@dataclasses.dataclass
+class Uses:
+    """All that a function does with one array.
+
+    Attributes:
+        products: How each product uses it.
+        gathers: The same for each gather. What it indexes is the batch, and its last axis is contracted.
+        has_row_lookups: Whether a gather takes single rows.
+        has_experts: Whether a product is a `ragged_dot`, or takes matrices that were gathered.
+        joined: Whether a product takes it stacked or concatenated with another.
+        narrowed: Whether a product with a float32 result takes it after a cast to 16 bits.
+        feeds_top_k: Whether a product's result reaches `top_k` with no other product between.
+        other: The first operation that reads its values otherwise.
+    """
+
+    products: list[Use] = dataclasses.field(default_factory=list)
+    gathers: list[Use] = dataclasses.field(default_factory=list)
+    has_row_lookups: bool = False
+    has_experts: bool = False
+    joined: bool = False
+    narrowed: bool = False
+    feeds_top_k: bool = False
+    other: str | None = None
+
+    @property
+    def is_table(self) -> bool:
+        """Whether its values are looked up as activations. It may be multiplied by too."""
+        return self.has_row_lookups or (bool(self.gathers) and not self.products)
+
+    def layout(self, shape: Sequence[int]) -> Layout:
+        """Returns the layout that serves these uses, or raises `UnsupportedLayerError`."""
+        if self.products or self.gathers:
+            return _layout_for(
+                shape,
+                self.products or [use._replace(batch=(), free=use.batch + use.free) for use in self.gathers],
+            )
+        if self.other:
+            raise UnsupportedLayerError(f"it goes into {self.other}, and into no product")
+        raise UnsupportedLayerError("the function does not use it")
+
+    def can_be_calibrated(self, layout: Layout, shape: Sequence[int]) -> bool:
+        """Says whether each product takes its matrices one by one, or each all the experts of a layer."""
+        size, matrices = math.prod(shape), layout.folded_shape(shape)[:-2]
+        if self.joined or len({_spans(use.free, size) for use in self.products}) != 1:
+            return False
+        experts = (tuple(f.size for f in use.batch if f.end <= size) for use in self.products)
+        return not self.has_experts or all(sizes and sizes == matrices[-1:] for sizes in experts)
+
+
+def _layout_for(shape: Sequence[int], uses: Sequence[Use]) -> Layout:
     """Returns the layout in which no use moves packed bytes, or raises `UnsupportedLayerError`.
 
     N takes what every use leaves free. The rest selects a matrix: first what is scanned or indexed, so that
     one layer of a stack is contiguous, and then the batch axes.
     """
     size = math.prod(shape)
-    k, *others = {spans_of(use.contracting, size) for use in uses}
+    k, *others = {_spans(use.contracting, size) for use in uses}
     if others:
         raise UnsupportedLayerError("its products contract different axes of it")
-    free, batch = {spans_of(use.free, size) for use in uses}, {spans_of(use.batch, size) for use in uses}
+    free, batch = {_spans(use.free, size) for use in uses}, {_spans(use.batch, size) for use in uses}
     parts, splits = _parts(shape, k, [span for spans in free | batch for span in spans])
 
     def meets(i: int, spans: Sequence[Span]) -> bool:
@@ -58,7 +108,7 @@ def layout_for(shape: Sequence[int], uses: Sequence[Use]) -> Layout:
     )
 
 
-def spans_of(factors: Axis, size: int) -> tuple[Span, ...]:
+def _spans(factors: Axis, size: int) -> tuple[Span, ...]:
     """Merges neighbouring factors of an array of this size, and drops those that a gather added."""
     spans: list[Span] = []
     for stride, end in sorted((factor.stride, factor.end) for factor in factors if factor.end <= size):

@@ -6,61 +6,22 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jax_nvfp4._swap import walker
-from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
 from jax_nvfp4._swap.rewrite import products, sharding
 from jax_nvfp4._swap.rewrite.control_flow import scanned
 from jax_nvfp4._swap.rewrite.factors import NeedsDenseError
 from jax_nvfp4._swap.rewrite.following import follow, is_lookup
-from jax_nvfp4._swap.rewrite.layouts import Use, layout_for, spans_of
+from jax_nvfp4._swap.rewrite.uses import Use, Uses
 from jax_nvfp4._swap.rewrite.view import View, is_view
 from jax_nvfp4._swap.walker import Equation
 
 _TOP_K = ("top_k", "approx_top_k")
 
 
-@dataclasses.dataclass
-class Uses:
-    """What a function does with one array.
-
-    Attributes:
-        products: How each product uses it.
-        lookups: The same for each gather, as if a row were contracted.
-        ragged: How many of the products are `ragged_dot`s.
-        copied: Whether a product is by matrices that were gathered from it, or joined with others.
-        narrowed: Whether a product with a float32 result takes it after a cast to 16 bits.
-        feeds_top_k: Whether a product's result reaches `top_k` with no other product between.
-        other: The first operation that reads its values otherwise.
-    """
-
-    products: list[Use] = dataclasses.field(default_factory=list)
-    lookups: list[Use] = dataclasses.field(default_factory=list)
-    ragged: int = 0
-    copied: bool = False
-    narrowed: bool = False
-    feeds_top_k: bool = False
-    other: str | None = None
-
-    def layout(self, shape: Sequence[int]) -> Layout:
-        """Returns the layout that serves these uses, or raises `UnsupportedLayerError`."""
-        if not self.products and not self.lookups:
-            raise UnsupportedLayerError(
-                f"it goes into {self.other}, and into no product"
-                if self.other
-                else "the function does not use it"
-            )
-        return layout_for(shape, self.products or self.lookups)
-
-    def has_fixed_matrices(self, size: int) -> bool:
-        """Says whether every product takes one matrix, or every one a stack of experts."""
-        columns = {spans_of(use.free, size) for use in self.products}
-        return len(columns) == 1 and not self.copied and self.ragged in (0, len(self.products))
-
-
-def survey(jaxpr: Any, weights: Iterable[int]) -> dict[int, Uses]:
+def find_uses(jaxpr: Any, weights: Iterable[int]) -> dict[int, Uses]:
     """Returns the uses of the jaxpr's inputs at these positions."""
     uses = {i: Uses() for i in weights}
     inputs = enumerate(walker.unclosed(jaxpr).invars)
-    _Survey(uses).run(jaxpr, [View.of_dense(v.aval.shape, i) if i in uses else None for i, v in inputs])
+    _Analysis(uses).run(jaxpr, [View.of_dense(v.aval.shape, i) if i in uses else None for i, v in inputs])
     return uses
 
 
@@ -68,11 +29,11 @@ def returns_unchanged(jaxpr: Any, inputs: Sequence[int]) -> list[bool]:
     """Says for each output whether it is the input at the given position, however it was passed around."""
     variables = walker.unclosed(jaxpr).invars
     views = [View.of_dense(v.aval.shape, i) if i in inputs else None for i, v in enumerate(variables)]
-    results = _Survey({i: Uses() for i in inputs}).run(jaxpr, views)
+    results = _Analysis({i: Uses() for i in inputs}).run(jaxpr, views)
     return [views[i].is_same(result) for i, result in zip(inputs, results, strict=True)]  # type: ignore[union-attr]
 
 
-class _Survey:
+class _Analysis:
     """Each value is a view, or the set of the weights whose products it was computed from."""
 
     def __init__(self, uses: dict[int, Uses]):
@@ -94,7 +55,7 @@ class _Survey:
         with contextlib.suppress(NeedsDenseError):
             views = follow(eqn, [value if is_view(value) else None for value in operands])
             if name == "gather":
-                self._look_up(eqn, operands[0])
+                self._record_gather(eqn, operands[0])
             return [None] if is_lookup(eqn) else views
         sources = self._read(name, operands)
         for source in sources if name in _TOP_K else ():
@@ -114,28 +75,17 @@ class _Survey:
                 except NeedsDenseError:
                     self._read(f"a {eqn.primitive.name} that the kernels cannot compute", [view])
                     continue
-                roles = products.Roles.of(eqn, side)
-                use = Use(
-                    *(
-                        products.factors_of(view, axes)
-                        for axes in (roles.contracting, roles.batch, roles.free)
-                    )
-                )
-                is_wide = eqn.outvars[0].aval.dtype.itemsize == 4
                 for source in view.sources:
-                    self._uses[source].narrowed |= is_wide and any(
-                        dtype.itemsize == 2 for dtype in view.casts
-                    )
-                    self._uses[source].products.append(use)
-                    self._uses[source].ragged += eqn.primitive.name == "ragged_dot_general"
-                    self._uses[source].copied |= view.gathered or len(view.sources) > 1
+                    _record_product(self._uses[source], eqn, view, side)
                     yield source
 
-    def _look_up(self, eqn: Equation, view: View) -> None:
-        whole = [axis for axis, size in zip(view.axes, eqn.params["slice_sizes"], strict=True) if size != 1]
-        row = whole[-1] if whole else ()
+    def _record_gather(self, eqn: Equation, view: View) -> None:
+        sizes = eqn.params["slice_sizes"]
+        *others, row = (), *(axis for axis, size in zip(view.axes, sizes, strict=True) if size != 1)
+        indexed = products.factors_of(view, [axis for axis, size in enumerate(sizes) if size == 1])
         for source in view.sources:
-            self._uses[source].lookups.append(Use(row, (), tuple(f for f in view.factors if f not in row)))
+            self._uses[source].gathers.append(Use(row, indexed, sum(others, ())))
+            self._uses[source].has_row_lookups |= is_lookup(eqn)
 
     def _scan(self, eqn: Equation, operands: list[Any]) -> list[Any]:
         constants, carry, xs = walker.scan_operands(eqn, operands)
@@ -171,3 +121,15 @@ class _Survey:
             except NeedsDenseError:
                 operands[i] = self._read("shard_map", [value])
         return [self._read("shard_map", [value]) for value in self.run(eqn.params["jaxpr"], operands)]
+
+
+def _record_product(uses: Uses, eqn: Equation, view: View, side: int) -> None:
+    roles = products.Roles.of(eqn, side)
+    contracting, batch, free = (products.factors_of(view, axes) for axes in dataclasses.astuple(roles))
+    if view.gathered:
+        batch += tuple({factor for gather in uses.gathers for factor in gather.batch})
+    uses.products.append(Use(contracting, batch, free))
+    uses.has_experts |= view.gathered or eqn.primitive.name == "ragged_dot_general"
+    uses.joined |= len(view.sources) > 1
+    is_wide = eqn.outvars[0].aval.dtype.itemsize == 4
+    uses.narrowed |= is_wide and any(dtype.itemsize == 2 for dtype in view.casts)
