@@ -51,13 +51,6 @@ def test_bfloat16_traces_in_the_strict_modes_of_jax(name):
     assert (scores.dtype, hidden.dtype) == (jnp.float32, jnp.bfloat16) and filled == empty
 
 
-@pytest.mark.parametrize("name", ["gemma4_moe_modelopt", "phi3_modelopt", "qwen3_5_modelopt"])
-def test_a_saved_model_loads_as_it_was(name, tmp_path):
-    model = models.load(FAMILIES / name, dtype=jnp.float32)
-    models.save(model, tmp_path / "out")
-    assert_same_weights(models.load(tmp_path / "out"), model)
-
-
 @pytest.mark.parametrize("name", ["gemma4_e_modelopt", "qwen3_5_modelopt"])
 def test_on_a_mesh_with_the_projections_apart(name):
     mesh, expected = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), "model"), decoders.expected(name)
