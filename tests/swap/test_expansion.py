@@ -26,6 +26,10 @@ USES = {
         lambda w, x: x @ lax.fori_loop(0, 3, lambda _, w: w.T, w),
     ),
     "a branch's result": ("cond", lambda w, x: x @ w + x @ lax.cond(x[0, 0] > 0, lambda: w, lambda: w.T)),
+    "a scan over a broadcast": (
+        "scan",
+        lambda w, x: lax.map(lambda w: x @ w, jnp.broadcast_to(w, (2, D, D))),
+    ),
     "a scan along K": ("scan", lambda w, x: x @ w + lax.map(jnp.sum, w)),
 }
 

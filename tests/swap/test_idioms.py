@@ -61,6 +61,7 @@ IN_PLACE = {
         (2, 8, 6),
         lambda w, x: jnp.einsum("thd,hdf->thf", x.reshape(3, 4, 8), w.repeat(2, 0)),
     ),
+    "repeated columns": ((D, 2, 6), lambda w, x: jnp.einsum("td,dhf->thf", x, w.repeat(2, 1))),
     "cond under vmap": (
         (D, D),
         lambda w, x: jax.vmap(lambda x: lax.cond(x[0] > 0, lambda: x @ w, lambda: x))(x),

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jax_nvfp4._swap import walker
@@ -87,9 +88,15 @@ class _Analysis:
             self._uses[source].gathers.append(Use(row, indexed, sum(others, ())))
             self._uses[source].has_row_lookups |= is_lookup(eqn)
 
+    def _entering(self, operation: str, value: Any, enter: Callable[[View], View]) -> Any:
+        """Returns an operand as the body of a loop or a map sees it."""
+        with contextlib.suppress(NeedsDenseError):
+            return enter(value) if is_view(value) else value
+        return self._read(operation, [value])
+
     def _scan(self, eqn: Equation, operands: list[Any]) -> list[Any]:
         constants, carry, xs = walker.scan_operands(eqn, operands)
-        steps = [scanned(x) if is_view(x) else x for x in xs]
+        steps = [self._entering("scan", x, scanned) for x in xs]
         results = self.run(eqn.params["jaxpr"], [*constants, *carry, *steps])
         ys = results[len(carry) :]
         for i, y in enumerate(ys):
@@ -112,15 +119,14 @@ class _Analysis:
 
     def _shard_map(self, eqn: Equation, operands: list[Any]) -> list[Any]:
         body = walker.unclosed(eqn.params["jaxpr"])
-        for i, (value, spec) in enumerate(zip(operands, eqn.params["in_specs"], strict=True)):
-            try:
-                if is_view(value):
-                    operands[i], _ = sharding.sharded(
-                        value, spec, body.invars[i].aval.shape, eqn.params["mesh"]
-                    )
-            except NeedsDenseError:
-                operands[i] = self._read("shard_map", [value])
+        for i, spec in enumerate(eqn.params["in_specs"]):
+            shard = functools.partial(_shard, spec, body.invars[i].aval, eqn.params["mesh"])
+            operands[i] = self._entering("shard_map", operands[i], shard)
         return [self._read("shard_map", [value]) for value in self.run(eqn.params["jaxpr"], operands)]
+
+
+def _shard(spec: Any, aval: Any, mesh: Any, view: View) -> View:
+    return sharding.sharded(view, spec, aval.shape, mesh)[0]
 
 
 def _record_product(uses: Uses, eqn: Equation, view: View, side: int) -> None:

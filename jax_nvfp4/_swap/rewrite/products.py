@@ -53,7 +53,7 @@ def check(eqn: Equation, view: View, side: int) -> None:
         possible &= side == 1 and eqn.params["group_offset"] is None and len(roles.batch) == 1
         possible &= not rows.batch and rows.free == tuple(ragged.lhs_ragged_dimensions)
         possible &= view.stored is None or set(summed) == set(view.k_factors)
-    possible &= set(view.repeats) <= set(factors_of(view, () if ragged else roles.batch))
+    possible &= set(view.repeats) <= set(factors_of(view, () if ragged else roles.batch + roles.free))
     if not possible or not set(view.k_factors) <= set(summed):
         raise NeedsDenseError
 
@@ -110,13 +110,15 @@ def multiply(
             bias = rearrange(jnp.broadcast_to(bias, shape), kept, [*stack, n], sizes)
 
         # Where the weight was broadcast along a batch axis, that axis holds more rows for one matrix.
-        rows = [(factor,) for factor in view.repeats] + rows
+        repeated_columns = [(factor,) for factor in view.repeats if factor in factors_of(view, ours.free)]
+        rows = [(factor,) for factor in view.repeats if (factor,) not in repeated_columns] + rows
         matrices = _matrices(view, [factor for (factor,) in stack], list(map(size_of, stack)), size_of(n))
         x = rearrange(x, x_labels, [*stack, *rows, view.k_factors], sizes)
         y = matrices.matmul(x, bias, np.dtype(np.float32) if summed else dtype)
     if summed:
         y, stack = y.sum(summed).astype(dtype), [label for i, label in enumerate(stack) if i not in summed]
-    return resharded(rearrange(y, [*stack, *rows, n], y_labels, sizes), result)
+    y = lax.broadcast(y, list(map(size_of, repeated_columns)))
+    return resharded(rearrange(y, [*repeated_columns, *stack, *rows, n], y_labels, sizes), result)
 
 
 def _matrices(view: View, factors: Sequence[Any], shape: Sequence[int], n: int) -> Any:
