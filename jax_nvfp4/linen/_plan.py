@@ -103,9 +103,9 @@ class Plan:
         """Does `dense.apply` on packed variables."""
         inner, moved = self.in_params(variables)
         try:
-            result, updated = _apply_packed(inner, dense, moved, args, kwargs)
+            result, updated = _apply_packed(inner, _Hashed(dense), moved, args, kwargs)
         except jax.errors.JAXTypeError:
-            result, updated = _apply(dequantize_params(inner), dense, moved, args, kwargs)
+            result, updated = _apply(dequantize_params(inner), _Hashed(dense), moved, args, kwargs)
             warnings.warn(
                 "This call needs an array's values, so it cannot be traced, and the packed weights are "
                 "dequantized for it. The result is right, but slow.",
@@ -148,9 +148,25 @@ def with_packed(variables: Mapping[str, Any], packed: Mapping[Path, Mapping[str,
     return _unflatten(flat, like=variables)
 
 
-def _apply(variables: Any, module: nn.Module, packed: list[Path], args: Any, kwargs: Any) -> tuple[Any, Any]:
+@dataclasses.dataclass(frozen=True)
+class _Hashed:
+    """A module as a static argument. Without this, one with a list in a field would compile on every call."""
+
+    module: nn.Module
+
+    def __hash__(self) -> int:
+        return hash(type(self.module))
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return isinstance(other, _Hashed) and bool(self.module == other.module)
+        except (TypeError, ValueError):  # Their fields hold different arrays.
+            return False
+
+
+def _apply(variables: Any, dense: _Hashed, packed: list[Path], args: Any, kwargs: Any) -> tuple[Any, Any]:
     """Returns the result, and any mutable collections without the packed weights, which would be expanded."""
-    result = module.apply(variables, *args, **kwargs)
+    result = dense.module.apply(variables, *args, **kwargs)
     if kwargs.get("mutable", False) is False and not kwargs.get("capture_intermediates"):
         return result, None
     return result[0], with_packed(result[1], {path: {} for path in packed})

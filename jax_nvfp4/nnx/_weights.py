@@ -32,7 +32,7 @@ def set_weight(
     Layers that share the old weight share the new one.
 
     Args:
-        layer: Any layer that `quantize_model` swaps.
+        layer: A stock layer that `quantize_model` swaps.
         weight: `[..., N, K]` as checkpoints have it, or `[..., K, N]` as `quantize` gives it.
         bias: Replaces the layer's bias.
         input_scale: A scalar or `[...]`, for `quantize_x="static"`.

@@ -85,6 +85,14 @@ def test_pickled(duplicate):
     assert_same_bits(other.apply(packed, X), swapped.apply(packed, X))
 
 
+def test_eager_calls_share_one_trace():
+    traces = []
+    swapped, packed, _ = swap(nn.Sequential([nn.Dense(D), lambda x: traces.append(x) or x]))
+    traces.clear()
+    assert_same_bits(swapped.apply(packed, X), swapped.apply(packed, X))
+    assert len(traces) == 1
+
+
 def test_new_dense_params_are_used_or_refused():
     swapped, packed, twin = swap(nn.Dense(D))
     new = {"params": jax.tree.map(jnp.negative, twin["params"])}

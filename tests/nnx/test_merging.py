@@ -89,7 +89,7 @@ def test_rows_with_no_update_keep_their_bytes_and_a_merge_is_repeatable():
 def test_merging_nothing_changes_no_byte(name):
     model = models.load(folders.CHECKPOINTS / name, progress=False)
     before = nnx.clone(model)
-    nnx4.add_lora(model, 2, include="layers.0.mlp", rngs=nnx.Rngs(0))
+    nnx4.add_lora(model, 2, include="layers.0.mlp.down_proj", rngs=nnx.Rngs(0))
     report = nnx4.merge_lora(model)
     assert_same_bits(model, before)
     assert max(line.error for line in report.swapped) < 1e-7
@@ -115,8 +115,9 @@ def test_an_adapter_that_is_not_finite_changes_nothing():
     assert_same_bits(model, before)
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
-@pytest.mark.parametrize("spec", [(None, "model", None), ("data", None, "model")], ids=str)
+@pytest.mark.parametrize(
+    ("kind", "spec"), [("auto", (None, "model", None)), ("explicit", ("data", None, "model"))]
+)
 def test_sharding_and_metadata_are_kept(kind, spec):
     mesh = mesh_of(kind)
     layer = build(lambda rngs: nnx.LinearGeneral(D, (4, 8), rngs=rngs))

@@ -155,6 +155,25 @@ def test_a_scan_over_params_alone_keeps_working():
     assert_close(call(model, X), call(dense, X))
 
 
+class Stacked(nnx.Module):
+    def __init__(self, rngs):
+        self.layers, self.first, self.last = nnx.vmap(lambda _: Heads())(jnp.arange(2)), Heads(), Heads()
+        self.last.w = self.first.w
+
+    def __call__(self, x):
+        scan = nnx.scan(lambda x, layer: x + layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        return self.last(scan(self.first(x), self.layers))
+
+
+def test_stacked_and_shared_raw_parameters():
+    model, dense = build(Stacked), build(Stacked)
+    dense.layers.w[...] = rounded(dense.layers.w[...], (2,), (0,))
+    dense.first.w[...] = rounded(dense.first.w[...], (1,))
+    assert len(nnx4.quantize_model(model, X).swapped) == 2
+    assert model.first.w is model.last.w
+    assert_close(call(model, X), call(dense, X))
+
+
 def test_calibration_serves_both_kinds():
     mixing = normal(D, D, seed=9) * jnp.geomspace(1, 0.01, D)[:, None]
     x, *batches = (normal(256, D, seed=seed) @ mixing for seed in range(3))
