@@ -154,10 +154,10 @@ def test_abstract_variables_patterns_and_reasons():
     swapped, packed = linen4.quantize_model(module, variables, X, exclude="last")
     assert packed["nvfp4"]["plain"]["kernel"]["codes"] == jax.ShapeDtypeStruct((D, D // 2), jnp.uint8)
     assert {line.path: line.note for line in swapped.nvfp4_report.skipped} == {
-        "conv": "no product uses it, but conv_general_dilated does",
+        "conv": "it goes into conv_general_dilated, and into no product",
         "embed": "embeddings are swapped only if included",
         "last": "excluded by 'last'",
-        "normed": "no product uses it, but mul does",
+        "normed": "it goes into mul, and into no product",
         "odd": "it has an odd number of inputs (3)",
         "tied": "its products contract different axes of it",
     }

@@ -54,7 +54,7 @@ def test_raw_parameters_are_packed_beside_stock_layers():
     model, dense, report = swapped_and_twin()
     assert [line.path for line in report.swapped] == ["heads.w", "linear", "named.out"]
     assert [(line.path, line.note) for line in report.skipped] == [
-        ("offset", "no product uses it, but add does")
+        ("offset", "it goes into add, and into no product")
     ]
     assert isinstance(model, Model) and type(model.linear) is nnx4.Linear
     assert [a.shape for a in jax.tree.leaves(nnx.state(model, nnx.Param))] == [(D,), (1, D)]
