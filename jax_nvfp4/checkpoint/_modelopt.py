@@ -27,8 +27,6 @@ _ALGORITHMS: dict[str, dict[str, Any]] = {
         "weights": {**_FP8, "strategy": "channel"},
     },
 }
-
-
 HOLDS_FP8_TILES = False
 
 

@@ -84,7 +84,7 @@ def staged(target: Path) -> Iterator[Staging]:
         with _lock(root):
             leftovers = [*target.glob(f"{_PREFIX}*"), *target.parent.glob(f"{glob.escape(beside)}*")]
             for other in leftovers:
-                if other != root:
+                if other != root and other.is_dir():
                     _clean_up(other, target)
             (root / "new").mkdir()
             try:

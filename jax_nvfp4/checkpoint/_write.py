@@ -26,6 +26,7 @@ from jax_nvfp4.checkpoint._tensors import FP8Matrix
 
 MAX_SHARD_BYTES = 5 * 10**9
 # Each has `convert`, which gives encoded tensors its names, and `describe`, which makes its configs.
+# `HOLDS_FP8_TILES` says whether it has a form for FP8 weights with a scale for each tile.
 FORMATS = {"modelopt": _modelopt, "compressed-tensors": _compressed_tensors}
 
 Tensors = Mapping[str, Any] | Iterable[tuple[str, Any]]

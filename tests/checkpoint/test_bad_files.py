@@ -88,9 +88,9 @@ def test_pickles_are_never_read(tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "gemma3"}, "model_type"),
+        ({"model_type": "mamba"}, "model_type"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4}}, "longrope"),
+        ({"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),
         ({"num_hidden_layers": 1000}, "layers.999"),
         ({"hidden_size": 2**16}, "needs"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
