@@ -34,23 +34,25 @@ class Swap:
     """What the packed leaves of one weight do not say about the dense one.
 
     Attributes:
+        narrowed: Whether the model casts it to 16 bits before a wider product.
         names: The axis names of its `nn.Partitioned` box.
         box: A box of any other kind, emptied.
     """
 
     layout: Layout
     dtype: np.dtype
+    narrowed: bool
     explicit_spec: tuple[Any, ...] | None
     names: tuple[Any, ...] | None
     box: Any
 
     @classmethod
-    def of(cls, dense: Any, layout: Layout, weight: NVFP4Array) -> "Swap":
+    def of(cls, dense: Any, layout: Layout, weight: NVFP4Array, narrowed: bool) -> "Swap":
         spec = getattr(packed_like(value_of(dense), weight, layout), "explicit_spec", None)
         if isinstance(dense, nn.Partitioned):
-            return cls(layout, weight.dtype, spec, dense.names, None)
+            return cls(layout, weight.dtype, narrowed, spec, dense.names, None)
         box = dense.replace_boxed(None) if isinstance(dense, meta.AxisMetadata) else None
-        return cls(layout, weight.dtype, spec, None, box)
+        return cls(layout, weight.dtype, narrowed, spec, None, box)
 
     def as_param(self, leaves: list[Any], quantize_x: bool) -> Any:
         """Returns what takes the dense weight's place in `params`, boxed as that was."""
@@ -74,7 +76,9 @@ class Plan:
         params, packed = traverse_util.flatten_dict(variables.get("params", {})), {}
         for path, swap in self.swaps.items():
             if path in params:
-                weight, _ = conversion.pack(name_of(path), value_of(params[path]), swap.layout, self.method)
+                weight, _ = conversion.pack(
+                    name_of(path), value_of(params[path]), swap.layout, self.method, swap.narrowed
+                )
                 packed[path] = leaves_of(weight, params[path], swap.layout)
         return with_packed(variables, packed)
 

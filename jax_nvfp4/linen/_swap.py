@@ -117,12 +117,10 @@ def quantize_model(
                 outcomes.pop(weight).report_fields(method),
             )
         else:
-            matrices, error = pack(name_of(path), weight.array, layout, method)
+            matrices, error = pack(name_of(path), weight.array, layout, method, weight.uses.narrowed)
             facts = {"method": method, "error": error, "note": note and "calibration never reached it"}
-        swaps[path], packed[path] = (
-            Swap.of(params[path], layout, matrices),
-            leaves_of(matrices, params[path], layout),
-        )
+        swaps[path] = Swap.of(params[path], layout, matrices, weight.uses.narrowed)
+        packed[path] = leaves_of(matrices, params[path], layout)
         lines[path] = dataclasses.replace(lines[path], bytes_after=matrices.nbytes, **facts)
     report = Report(tuple(lines.values()), note)
     return swapped_module(dense, Plan(swaps, method, quantize_x), report), with_packed(variables, packed)

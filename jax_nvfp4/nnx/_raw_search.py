@@ -52,6 +52,7 @@ class ExampleCall:
         for parameter, weight in self._weights.items():
             if parameter.key not in stock:
                 parameter.make_raw(weight.layout, weight.reason)
+                parameter.narrowed = weight.uses.narrowed
 
     def calibrate(
         self, largest: Mapping[Parameter, Any], batches: Sequence[tuple[Any, ...]], **options: Any

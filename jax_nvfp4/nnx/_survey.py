@@ -27,6 +27,7 @@ class Parameter:
         places: The module that holds it, by each path to it.
         layers: The stock layers that multiply by it. There are none if it is raw.
         raw_layout: Its layout, if the model's own code multiplies by it.
+        narrowed: Whether that code casts it to 16 bits before a wider product.
         obstacle: Why it cannot be packed.
         unselected: Why the user's patterns leave it out.
     """
@@ -36,6 +37,7 @@ class Parameter:
     paths: list[str] = dataclasses.field(default_factory=list)
     layers: list[nnx.Module] = dataclasses.field(default_factory=list)
     raw_layout: Layout | None = None
+    narrowed: bool = False
     obstacle: str | None = None
     unselected: str | None = None
 

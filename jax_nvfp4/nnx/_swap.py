@@ -13,7 +13,7 @@ from jax_nvfp4._format.specification import METHODS, second_level_scale
 from jax_nvfp4._format.validation import check_option
 from jax_nvfp4._swap.calibration.batches import as_arguments, collect
 from jax_nvfp4._swap.calibration.layer import Outcome
-from jax_nvfp4._swap.conversion import convert, largest_magnitudes
+from jax_nvfp4._swap.conversion import convert, for_power_of_two_scales, largest_magnitudes
 from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns, Selection
 from jax_nvfp4._swap.report import LayerReport, Report, nothing_packed, tree_bytes
@@ -135,6 +135,8 @@ def _pack(parameter: Parameter, method: str, largest: Any, outcome: Outcome | No
     elif outcome:
         weight, facts = outcome.weight, outcome.report_fields(method)
     else:
+        if parameter.narrowed and largest is not None:
+            largest = for_power_of_two_scales(largest, method)
         weight, error = convert(dense, layout, method, largest)
         facts = {"method": method, "error": error}
     input_scale = outcome and second_level_scale(jnp.asarray(outcome.largest_input, jnp.float32), "absmax")

@@ -230,3 +230,15 @@ def test_calibration_beats_mse_on_unseen_inputs():
     assert calibrated[0].nvfp4_report.swapped[0].method == "gptq"
     before, after = (distance(m.apply(v, x), module.apply(variables, x)) for m, v in (plain, calibrated))
     assert after < 0.8 * before
+
+
+class Narrowing(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return x @ self.param("w", nn.initializers.normal(), (D, D)).astype(jnp.bfloat16)
+
+
+def test_a_cast_to_16_bits_on_the_way_changes_no_value():
+    swapped, packed = linen4.quantize_model(Narrowing(), filled(shapes_of(Narrowing(), X)), X)
+    dense = nvfp4.dequantize(nvfp4.NVFP4Array(**packed["nvfp4"]["w"]), jnp.float32).T
+    assert_close(apply(swapped, packed), apply(Narrowing(), {"params": {"w": dense}}))

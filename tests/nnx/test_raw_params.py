@@ -174,6 +174,18 @@ def test_stacked_and_shared_raw_parameters():
     assert_close(call(model, X), call(dense, X))
 
 
+class Narrowing(Heads):
+    def __call__(self, x):
+        return jnp.einsum("td,hdn->thn", x, self.w[...].astype(jnp.bfloat16))
+
+
+def test_a_cast_to_16_bits_on_the_way_changes_no_value():
+    model, dense = build(lambda _: Narrowing()), Narrowing()
+    nnx4.quantize_model(model, X)
+    dense.w[...] = model.w.dense()
+    assert_close(call(model, X), call(dense, X))
+
+
 def test_calibration_serves_both_kinds():
     mixing = normal(D, D, seed=9) * jnp.geomspace(1, 0.01, D)[:, None]
     x, *batches = (normal(256, D, seed=seed) @ mixing for seed in range(3))
