@@ -1,1 +1,1 @@
-"""What the NNX and Linen layers share. Nothing here imports Flax."""
+"""Swaps the weights of any JAX function for packed ones, and calibrates them. Nothing here imports Flax."""

@@ -58,7 +58,10 @@ def quantize_params(
     batches = [as_arguments(batch, args) for batch in batches]
     args = batches[0] if batches and not args else args
 
-    weights = find_weights(fn, params, args, functools.partial(_choose, include, exclude))
+    selection = Selection.of(
+        include, exclude, list(map(arguments.dotted, arguments.array_paths(params, is_packed)))
+    )
+    weights = find_weights(fn, params, args, functools.partial(_choose, selection))
     lines = {w: LayerReport.of_skipped(w.name, w.array, w.reason or "") for w in weights}
     chosen = [weight for weight in weights if not weight.reason]
     arrays, rest = arguments.split(params, is_packed)
@@ -76,30 +79,24 @@ def quantize_params(
         dense, layout, key = weight.array, weight.layout, (id(weight.array), weight.layout)
         assert layout is not None
         if key not in done and weight in outcomes:
-            done[key] = (
-                place(outcomes[weight].weight, dense, layout),
-                outcomes.pop(weight).report_fields(method),
-            )
+            outcome = outcomes.pop(weight)
+            done[key] = place(outcome.weight, dense, layout), outcome.report_fields(method)
         elif key not in done:
             matrices, error = pack(weight.name, dense, layout, method, weight.uses.narrowed)
-            done[key] = (
-                matrices,
-                {"method": method, "error": error, "note": note and "calibration never reached it"},
-            )
-        matrices, facts = done[key]
+            why = "calibration never reached it" if note else ""
+            done[key] = matrices, {"method": method, "error": error, "note": why}
+        matrices, fields = done[key]
         arrays[weight.position] = packed_like(dense, matrices, layout)
-        lines[weight] = dataclasses.replace(lines[weight], bytes_after=matrices.nbytes, **facts)
+        lines[weight] = dataclasses.replace(lines[weight], bytes_after=matrices.nbytes, **fields)
     return rest.filled(arrays), Report(tuple(lines.values()), note)
 
 
-def _choose(include: Patterns, exclude: Patterns, weights: list[Weight]) -> None:
-    selection = Selection.of(include, exclude, [weight.name for weight in weights])
+def _choose(selection: Selection, weights: list[Weight]) -> None:
     others = [weight.name for weight in weights if not weight.is_router]
     for weight in weights:
-        weight.reason = weight.reason or selection.reason_to_skip([weight.name])
-        if weight.is_only_looked_up and include is None:
-            weight.reason = (
-                weight.reason or "it is a table that is only looked up, and include does not name it"
-            )
-        if weight.is_router and not selection.singles_out(weight.name, others):
-            weight.reason = weight.reason or "it is a router: its product feeds top_k"
+        reason = weight.reason or selection.reason_to_skip([weight.name])
+        if not reason and weight.is_only_looked_up and selection.include is None:
+            reason = "it is a table that is only looked up, and include does not name it"
+        if not reason and weight.is_router and not selection.singles_out(weight.name, others):
+            reason = "it is a router: its product feeds top_k"
+        weight.reason = reason

@@ -1,7 +1,7 @@
 """Reshapes that work on an Explicit mesh, where JAX refuses most merges and splits of sharded axes."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -55,5 +55,11 @@ def rearrange(x: jax.Array, source: Labels, target: Labels, sizes: Mapping[Any, 
 
 
 def resharded(x: jax.Array, aval: Any) -> jax.Array:
-    """Gives `x` the Explicit sharding of a type."""
+    """Gives `x` the Explicit sharding of a type, and inside `shard_map` the mesh axes that it varies over."""
+    x = varying_over(x, aval.manual_axis_type.varying)
     return x if explicit_spec(x) == explicit_spec(aval) else jax.sharding.reshard(x, aval.sharding)
+
+
+def varying_over(x: jax.Array, names: Iterable[Any]) -> jax.Array:
+    missing = set(names) - jax.typeof(x).manual_axis_type.varying
+    return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x

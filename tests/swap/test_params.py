@@ -67,7 +67,7 @@ def test_the_report_gives_sizes_errors_and_the_reason_for_each_other_array():
         y = (x + p["table"][IDS]) @ p["w"] + p["bias"] + x[:, :7] @ p["odd"] + x @ p["ints"]
         return y * p["mask"] + x @ p["left out"]
 
-    packed, report = nvfp4.quantize_params(fn, params, X, exclude="left*", method="absmax")
+    packed, report = nvfp4.quantize_params(fn, params, X, exclude=["left*", "bias"], method="absmax")
     reasons = {
         "odd": "odd number",
         "unused": "does not use",

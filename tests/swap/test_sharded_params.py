@@ -98,6 +98,22 @@ def test_shard_map_gets_shards_of_packed_bytes(kind, body):
         assert moves_packed_bytes(fn, packed, x) == (body is fsdp)
 
 
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_mesh_axis_may_have_one_device(check_vma):
+    mesh, specs = mesh_of("auto", shape=(8, 1)), MANUAL[fsdp]
+    fn = jax.shard_map(fsdp, mesh=mesh, in_specs=(specs, P()), out_specs=P(), check_vma=check_vma)
+    check(fn, {"q": normal(D, 4, 16), "bias": normal(64), "o": normal(4, 16, D)}, place(normal(4, D), mesh))
+
+
+def test_shards_of_different_matrices_keep_their_own_scales_when_gathered_along_k():
+    def body(w, x):
+        return lax.pmean(x @ lax.all_gather(w[0], "model", tiled=True), "model")
+
+    mesh, w = mesh_of("auto"), nvfp4.quantize(normal(4, 16, 8) * jnp.array([1, 3, 9, 27])[:, None, None])
+    fn = jax.shard_map(body, mesh=mesh, in_specs=(P("model"), P()), out_specs=P())
+    assert_matches(fn, place(w, mesh, "model"), place(normal(4, D), mesh))
+
+
 def test_a_shard_map_that_cuts_blocks_leaves_the_weight_dense():
     def body(params, x):
         return lax.psum(x @ params["a"] @ params["b"], "model")

@@ -78,10 +78,9 @@ def _loop(rule: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
             try:
                 return rule(rewriter, eqn, operands)
             except _CarryChanges as changes:
+                operation = f"{eqn.primitive.name}, which updates it"
                 for i in changes.args:
-                    (operands[i],) = rewriter.expand(
-                        [operands[i]], [eqn.invars[i]], f"{eqn.primitive.name}, which updates it"
-                    )
+                    (operands[i],) = rewriter.expand([operands[i]], [eqn.invars[i]], operation)
 
     return retrying
 
@@ -98,9 +97,8 @@ def _next_carry(
     rewriter: Rewriter, first: Sequence[Any], new: Sequence[Any], atoms: Sequence[Any]
 ) -> list[Any]:
     """Views stay out of the carry, where a backward pass would store them once for each step."""
-    if changed := [
-        old.sources[0] for old, v in zip(first, new, strict=True) if is_view(old) and not old.is_same(v)
-    ]:
+    pairs = zip(first, new, strict=True)
+    if changed := [old.sources[0] for old, value in pairs if is_view(old) and not old.is_same(value)]:
         raise _CarryChanges(*changed)
     values = [None if is_view(old) else value for old, value in zip(first, new, strict=True)]
     return rewriter.expand(values, atoms, "a loop's carry")
@@ -127,9 +125,8 @@ def _scan(rewriter: Rewriter, eqn: Equation, operands: list[Any]) -> list[Any]:
         for i, y in enumerate(ys):
             if any(view.is_same(y) for view in filter(is_view, step)):
                 passed_on[i], ys[i] = operands[y.sources[0]], None
-        return _next_carry(rewriter, first, results[:count], atoms[:count]), rewriter.expand(
-            ys, atoms[count:], "a scan's result"
-        )
+        ys = rewriter.expand(ys, atoms[count:], "a scan's result")
+        return _next_carry(rewriter, first, results[:count], atoms[:count]), ys
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     carry, ys = lax.scan(body, _without_views(first), xs, **options)

@@ -11,8 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_nvfp4._format.array import BLOCK_SIZE
 from jax_nvfp4._format.partition_spec import mesh_axes
-from jax_nvfp4._primitive.operation import same_variance
-from jax_nvfp4._swap.reshaping import explicit_part
+from jax_nvfp4._swap.reshaping import explicit_part, varying_over
 from jax_nvfp4._swap.rewrite.factors import Index, NeedsDenseError, size_of
 from jax_nvfp4._swap.rewrite.view import View
 from jax_nvfp4._swap.walker import Equation
@@ -34,11 +33,8 @@ def placed(view: View, target: Any, place: Callable[[Any, Any], Any]) -> View:
     entries: list[Any] = [() for _ in range(len(shape) + 1)]
     for axis, entry in zip(view.axes, target.spec, strict=False):
         if axis and axis[0].index is not Index.NOTHING and entry is not None:
-            i = (
-                len(shape)
-                if axis[0].index is Index.K
-                else sum(end <= view.rows_before(axis[0]) for end in ends)
-            )
+            stored_axis = sum(end <= view.rows_before(axis[0]) for end in ends)
+            i = len(shape) if axis[0].index is Index.K else stored_axis
             free = PartitionSpec.UNCONSTRAINED in (entry, entries[i])
             entries[i] = PartitionSpec.UNCONSTRAINED if free else (*entries[i], *mesh_axes(entry))
     pieces = (*shape, 1 if k % BLOCK_SIZE else k // BLOCK_SIZE)
@@ -84,22 +80,21 @@ def sharded(view: View, spec: PartitionSpec, shape: Sequence[int], mesh: Any) ->
 
 def all_gather(eqn: Equation, view: View) -> View:
     """Gathers packed bytes inside `shard_map`, as FSDP does the dense weight."""
-    axis, count = eqn.params["all_gather_dimension"], eqn.params["axis_size"]
+    axis, names = eqn.params["all_gather_dimension"], mesh_axes(eqn.params["axis_name"])
 
     def gather(leaf: jax.Array, along: int, tiled: bool) -> jax.Array:
-        return eqn.primitive.bind(leaf, **eqn.params | {"all_gather_dimension": along, "tiled": tiled})
+        params = eqn.params | {"all_gather_dimension": along, "tiled": tiled}
+        return eqn.primitive.bind(varying_over(leaf, names), **params)
 
     if not eqn.params["tiled"]:
         view = view.replace(axes=(*view.axes[:axis], (), *view.axes[axis:]))
     # Only the shards of one matrix have the same row scales. Others stay separate rows, and are summed later.
-    blocked = view.k_shards == mesh_axes(eqn.params["axis_name"]) and any(
-        f.index is Index.K for f in view.axes[axis]
-    )
-    (new,) = view.new_axes([count], Index.K if blocked else Index.ROWS)
+    blocked = view.k_shards == names and any(factor.index is Index.K for factor in view.axes[axis])
+    (new,) = view.new_axes([eqn.params["axis_size"]], Index.K if blocked else Index.ROWS)
     if blocked:
         view = view.map_k(lambda leaf, _: gather(leaf, leaf.ndim - 1, True)).replace(k_shards=())
     else:
-        view = view.replace(stored=same_variance(view.stored)).map(lambda leaf: gather(leaf, 0, False))
+        view = view.map(lambda leaf: gather(leaf, 0, False))
     return view.with_axis(axis, (*new, *view.axes[axis]))
 
 
