@@ -2,9 +2,12 @@
 
 import ast
 import graphlib
+import importlib
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 import jax_nvfp4
 from jax_nvfp4._backends import table
@@ -22,6 +25,16 @@ LEVELS = [
     "cli",
     "__main__",
 ]
+RELEASED_NAMES = {
+    "jax_nvfp4": "NVFP4Array concatenate dequantize explain export_checks fake_quantize load_checkpoint "
+    "matmul partition_spec prepack quantize ragged_dot save_checkpoint",
+    "jax_nvfp4.nnx": "DenseExperts Experts LayerReport Linear Packed Report add_lora configure "
+    "fake_quantize_model get_weight is_quantized merge_lora quantize_model set_weight",
+    "jax_nvfp4.linen": "COLLECTION Dense quantize_model",
+    "jax_nvfp4.models": "Cache Config Decoder Evaluation Tokenizer evaluate fill generate load "
+    "quantize_checkpoint save stream",
+    "jax_nvfp4.checkpoint": "CheckpointError load_checkpoint save_checkpoint",
+}
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts.split()}
 
 
@@ -61,6 +74,11 @@ def test_no_file_branches_on_an_implementations_name():
         if isinstance(node, ast.Compare | ast.MatchValue)
         and any(isinstance(part, ast.Constant) and part.value in names for part in ast.walk(node))
     ] == []
+
+
+@pytest.mark.parametrize("module", RELEASED_NAMES)
+def test_the_names_of_the_first_release_stay_where_they_were(module):
+    assert set(RELEASED_NAMES[module].split()) <= set(dir(importlib.import_module(module)))
 
 
 def test_importing_loads_no_extra_and_starts_no_backend():
