@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 import jax_nvfp4 as nvfp4
+from jax_nvfp4._swap.packed import is_packed
 from jax_nvfp4._swap.walker import inner_jaxprs, unclosed
 
 
@@ -52,3 +53,33 @@ def check(fn, params, *args, dense=(), tolerance=1e-4, **options):
     assert_close(nvfp4.dequantize_params(packed), params, 0.3)
     assert_matches(fn, packed, *args, tolerance=tolerance)
     return packed
+
+
+def check_on_random_bytes(fn, params, *args, dense=()):
+    """Like `check`, but compiles no quantizer and optimizes nothing, to be quick."""
+    target, report = nvfp4.quantize_params(fn, jax.eval_shape(lambda: params), *args)
+    assert {line.path for line in report.skipped} == set(dense), report
+    packed = jax.tree.map(lambda a, t: _random_bytes(t) if is_packed(t) else a, params, target)
+
+    def both(packed, *args):
+        return nvfp4.accept_packed(fn)(packed, *args), fn(nvfp4.dequantize_params(packed), *args)
+
+    with warnings.catch_warnings(), jax.default_matmul_precision("highest"):
+        warnings.simplefilter("error", RuntimeWarning)
+        assert_close(*run_unoptimized(both, packed, *args))
+    return packed
+
+
+def run_unoptimized(fn, *args):
+    return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})(*args)
+
+
+def _random_bytes(target):
+    """Every block and every row gets a scale of its own, so that none can be mixed up unnoticed."""
+    random, (codes, block_scales, scale_bits) = np.random.default_rng(0), jax.tree.leaves(target)
+    leaves = (
+        random.integers(0, 256, codes.shape, np.uint8),
+        random.integers(0x30, 0x40, block_scales.shape, np.uint8),
+        random.uniform(0.03, 0.06, scale_bits.shape).astype(np.float32).view(np.uint32),
+    )
+    return jax.tree.unflatten(jax.tree.structure(target), leaves)

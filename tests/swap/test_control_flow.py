@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from rewriting import assert_close, assert_matches, check, equations, normal, primitives
+from rewriting import (
+    assert_close,
+    assert_matches,
+    check_on_random_bytes,
+    equations,
+    normal,
+    primitives,
+    run_unoptimized,
+)
 
 import jax_nvfp4 as nvfp4
 
@@ -131,7 +139,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_each_construct_stays_and_keeps_its_gradient(case):
     primitive, shape, fn = CASES[case]
-    packed = check(fn, normal(*shape), X)
+    packed = check_on_random_bytes(fn, normal(*shape), X)
     eqns = list(equations(jax.make_jaxpr(nvfp4.accept_packed(fn))(packed, X)))
     names = [eqn.primitive.name for eqn in eqns]
     assert primitive in names and "dot_general" not in names
@@ -139,12 +147,13 @@ def test_each_construct_stays_and_keeps_its_gradient(case):
     if primitive != "while":
 
         def gradient(fn, w):
-            return jax.jit(jax.grad(lambda x, w: jnp.sin(jax.tree.leaves(fn(w, x))[0]).sum()))(X, w)
+            return jax.grad(lambda x: jnp.sin(jax.tree.leaves(fn(w, x))[0]).sum())(X)
+
+        def both(packed):
+            return gradient(nvfp4.accept_packed(fn), packed), gradient(fn, nvfp4.dequantize_params(packed))
 
         with jax.default_matmul_precision("highest"):
-            assert_close(
-                gradient(nvfp4.accept_packed(fn), packed), gradient(fn, nvfp4.dequantize_params(packed))
-            )
+            assert_close(*run_unoptimized(both, packed))
 
 
 @pytest.mark.parametrize("case", ["custom_vjp", "custom_jvp", "scan, in the carry"])

@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
-from rewriting import assert_matches, check, equations, normal, primitives
+from rewriting import (
+    assert_matches,
+    check,
+    check_on_random_bytes,
+    equations,
+    normal,
+    primitives,
+)
 
 import jax_nvfp4 as nvfp4
 
@@ -96,7 +103,7 @@ GATHERED = {
 @pytest.mark.parametrize("idiom", IN_PLACE | GATHERED)
 def test_the_weight_is_packed_and_never_expanded(idiom):
     shape, fn = (IN_PLACE | GATHERED)[idiom]
-    packed = check(fn, normal(*shape), X)
+    packed = check_on_random_bytes(fn, normal(*shape), X)
     eqns = list(equations(jax.make_jaxpr(nvfp4.accept_packed(fn))(packed, X)))
     assert not {"dot_general", "ragged_dot_general", "nvfp4_dequantize"} & {e.primitive.name for e in eqns}
     moved = [
@@ -118,8 +125,11 @@ def test_weights_that_are_joined_are_packed_together_or_not_at_all(join):
         return JOINS[join](params[:2], x @ params[2])
 
     params = [normal(D, D, seed=seed) for seed in range(3)]
-    check(fn, params, X)
-    assert [line.path for line in nvfp4.quantize_params(fn, params, X, exclude="0")[1].swapped] == ["2"]
+    check_on_random_bytes(fn, params, X)
+    assert [
+        line.path
+        for line in nvfp4.quantize_params(fn, jax.eval_shape(lambda: params), X, exclude="0")[1].swapped
+    ] == ["2"]
 
 
 LOOKUPS = {
@@ -140,7 +150,7 @@ def test_a_tied_table_is_packed_and_only_its_rows_are_dequantized(lookup):
     def fn(table):
         return jnp.tanh(LOOKUPS[lookup](table)) @ table.T
 
-    packed = check(fn, normal(48, D))
+    packed = check_on_random_bytes(fn, normal(48, D))
     eqns = equations(jax.make_jaxpr(nvfp4.accept_packed(fn))(packed))
     assert all(e.outvars[0].aval.size <= IDS.size * D for e in eqns if e.primitive.name == "nvfp4_dequantize")
 
@@ -150,7 +160,7 @@ def test_a_table_that_is_only_looked_up_needs_include():
         return params["embed"][ids] @ params["head"] + params["per_layer"][ids].sum((-1, -2))[..., None]
 
     params = {"embed": normal(48, D), "head": normal(D, 48), "per_layer": normal(48, 2, 16)}
-    check(fn, params, IDS, dense=["embed", "per_layer"])
+    check_on_random_bytes(fn, params, IDS, dense=["embed", "per_layer"])
     check(fn, params, IDS, include="*")
 
 
@@ -188,10 +198,11 @@ def test_a_product_keeps_its_precision(given, expected):
 
     def matmul_in(fn):
         (eqn,) = (e for e in equations(jax.make_jaxpr(fn)(w, X)) if e.primitive.name == "nvfp4_matmul")
-        return eqn.params["call"]
+        return eqn.params
 
     with jax.default_matmul_precision(expected):
         by_hand = matmul_in(lambda w, x: nvfp4.matmul(x, w))
+    assert (by_hand == matmul_in(lambda w, x: nvfp4.matmul(x, w))) == (expected is None)
     assert matmul_in(nvfp4.accept_packed(lambda w, x: jnp.dot(x, w, precision=given))) == by_hand
 
 
@@ -214,7 +225,9 @@ def test_a_bias_is_fused(idiom):
     def fn(params, x):
         return model(*params, x)
 
-    packed = check(fn, (normal(*w_shape), normal(*b_shape)), X, dense=["1"] if b_shape[1:] else [])
+    packed = check_on_random_bytes(
+        fn, (normal(*w_shape), normal(*b_shape)), X, dense=["1"] if b_shape[1:] else []
+    )
     assert "add" not in primitives(nvfp4.accept_packed(fn), packed, X)
 
 
@@ -232,7 +245,7 @@ def test_other_sums_stay_outside_the_product(idiom):
     def fn(params, x):
         return NOT_BIASES[idiom](*params, x)
 
-    packed = check(fn, (normal(D, D), normal(D)), X)
+    packed = check_on_random_bytes(fn, (normal(D, D), normal(D)), X)
     assert "add" in primitives(nvfp4.accept_packed(fn), packed, X)
 
 
@@ -266,7 +279,9 @@ def test_random_einsums(seed):
     weight = normal(*shape)
     if len(shape) > 2:
         weight = lax.collapse(weight, joint, min(joint + 2, len(shape)))
-    check(fn, weight, normal(*(sizes[letter] for letter in x), seed=1), bias)
+    (check_on_random_bytes if seed % 3 else check)(
+        fn, weight, normal(*(sizes[letter] for letter in x), seed=1), bias
+    )
 
 
 PLAIN = {
