@@ -24,7 +24,8 @@ endif()
 include_directories(ffi)
 include_directories(SYSTEM "${XLA_FFI_INCLUDE_DIR}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
-nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS ffi/module.cc)
+# Handlers run on every call outside a CUDA graph, so they are optimized for speed, not for size.
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ffi/module.cc)
 target_compile_options(_native PRIVATE -Wall -Wextra -ffp-contract=off)
 # Our copy of the CUDA runtime is static and private: the module imports with no driver and beside any other.
 target_link_options(_native PRIVATE -Wl,--exclude-libs,ALL)

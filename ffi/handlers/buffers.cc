@@ -63,18 +63,14 @@ ffi::Error check_float_buffer(const char* name, const Buffer& buffer, const Dime
 ffi::Error check_weight(const Buffer& codes, const Buffer& block_scales, const Buffer& scale_bits,
                         const Dimensions& rows, int64_t k) {
   NVFP4_RETURN_IF_ERROR(check_k(k));
-  Dimensions shape = rows;
-  shape.push_back(k / 2);
-  NVFP4_RETURN_IF_ERROR(check_buffer("codes", codes, ffi::U8, shape));
-  shape.back() = ceil_div(k, 16);
-  NVFP4_RETURN_IF_ERROR(check_buffer("block_scales", block_scales, ffi::U8, shape));
+  NVFP4_RETURN_IF_ERROR(check_buffer("codes", codes, ffi::U8, rows.with_axis(k / 2)));
+  NVFP4_RETURN_IF_ERROR(check_buffer("block_scales", block_scales, ffi::U8, rows.with_axis(ceil_div(k, 16))));
   return check_buffer("scale_bits", scale_bits, ffi::U32, rows);
 }
 
 std::optional<Buffer> OptionalOperands::take(const char* name) {
-  if (!attributes_.contains(name)) return std::nullopt;
-  const auto position = attributes_.get<int32_t>(name);
-  if (position.has_error()) return std::nullopt;
+  const auto position = buffers_.empty() ? std::nullopt : find_integer(attributes_, name);
+  if (!position) return std::nullopt;
   const auto buffer = buffers_.get<Buffer>(*position);
   if (buffer.has_error()) return std::nullopt;
   ++taken_;

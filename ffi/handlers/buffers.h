@@ -1,10 +1,12 @@
 // Checks of the buffers and attributes that XLA passes to a handler. A buffer may start at any byte.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <initializer_list>
 #include <optional>
 #include <string>
-#include <vector>
+#include <string_view>
 
 #include "handlers/handler.h"
 
@@ -12,7 +14,30 @@ namespace nvfp4 {
 
 using Buffer = ffi::AnyBuffer;
 using Result = ffi::Result<ffi::AnyBuffer>;
-using Dimensions = std::vector<int64_t>;
+
+// A shape of rank 3 at most. Under `scan` a handler runs at every step and the host sets the pace, so it
+// keeps off the heap.
+class Dimensions {
+ public:
+  Dimensions(std::initializer_list<int64_t> sizes) {
+    for (int64_t size : sizes) sizes_.at(rank_++) = size;
+  }
+
+  // This shape with one more axis at its end.
+  Dimensions with_axis(int64_t size) const {
+    Dimensions longer = *this;
+    longer.sizes_.at(longer.rank_++) = size;
+    return longer;
+  }
+
+  const int64_t* begin() const { return sizes_.data(); }
+  const int64_t* end() const { return begin() + rank_; }
+  int64_t back() const { return end()[-1]; }
+
+ private:
+  std::array<int64_t, 3> sizes_ = {};
+  size_t rank_ = 0;
+};
 
 // The longest K. Kernels index within a row in 32 bits, and across rows in 64.
 constexpr int64_t kMaxK = int64_t{1} << 30;
@@ -37,6 +62,14 @@ ffi::Error check_float_buffer(const char* name, const Buffer& buffer, const Dime
 // The three leaves of packed matrices with K = `k`, whose row scales are `rows`: {n} or {groups, n}.
 ffi::Error check_weight(const Buffer& codes, const Buffer& block_scales, const Buffer& scale_bits,
                         const Dimensions& rows, int64_t k);
+
+// The int32 attribute of this name. With so few, a scan is faster than the dictionary's own search.
+inline std::optional<int32_t> find_integer(const ffi::Dictionary& attributes, std::string_view name) {
+  for (auto entry = attributes.begin(); entry != attributes.end(); ++entry) {
+    if (*entry == name && attributes.isa<int32_t>(entry)) return *attributes.get<int32_t>(entry);
+  }
+  return std::nullopt;
+}
 
 // A call's optional operands, which follow the required ones. For each, an int32 attribute of its name gives
 // its position among them.
@@ -66,7 +99,7 @@ template <class Tiling>
 ffi::Error parse_tiling(const ffi::Dictionary& attributes, Tiling* tiling) {
   const char* missing = nullptr;
   tiling->for_each_field([&](const char* name, int& field) {
-    const auto value = attributes.get<int32_t>(name);
+    const auto value = find_integer(attributes, name);
     value.has_value() ? void(field = *value) : void(missing = name);
   });
   return missing ? invalid_argument(std::string("the tiling lacks ") + missing) : ffi::Error::Success();

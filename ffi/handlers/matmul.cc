@@ -33,12 +33,13 @@ ffi::Error parse_matmul(const Buffer& x, const Buffer& codes, const Buffer& bloc
   NVFP4_RETURN_IF_ERROR(parse_x(x, problem));
   const bool stacked = codes.dimensions().size() == 3;
   NVFP4_RETURN_IF_ERROR(check_rank("codes", codes, stacked ? 3 : 2));
-  const Dimensions rows(codes.dimensions().begin(), codes.dimensions().end() - 1);
+  const auto sizes = codes.dimensions();
+  const Dimensions rows = stacked ? Dimensions{sizes[0], sizes[1]} : Dimensions{sizes[0]};
   NVFP4_RETURN_IF_ERROR(check_weight(codes, block_scales, scale_bits, rows, p.k));
   p.n = rows.back();
   p.codes = data<uint8_t>(codes);
   p.block_scales = data<uint8_t>(block_scales);
-  if (stacked) NVFP4_RETURN_IF_ERROR(parse_groups(rows.front(), &optional, problem));
+  if (stacked) NVFP4_RETURN_IF_ERROR(parse_groups(sizes[0], &optional, problem));
   NVFP4_RETURN_IF_ERROR(parse_epilogue(scale_bits, &optional, y, p.m, rows, &p.epilogue));
   return optional.check_all_taken();
 }

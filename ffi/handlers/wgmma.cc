@@ -16,8 +16,14 @@ ffi::Error run(const MatmulProblem& problem, const ffi::Dictionary& attributes, 
   if (wgmma_can_address(problem)) return cuda_status("wgmma", launch_wgmma(problem, tiling, stream));
 
   // Addresses are known only now. mma takes any, and every shape that wgmma does.
-  const MmaTiling fallback = candidates<MmaTiling>(shape_of(problem), device).front().tiling;
-  return cuda_status("mma", launch_mma(problem, fallback, stream));
+  //
+  // They can also change from one run of a CUDA graph to the next. Updating a graph's node replaces its
+  // kernel and grid, but silently keeps its cluster size. So mma must run in clusters of wgmma's size.
+  for (const auto& [fallback, microseconds] : candidates<MmaTiling>(shape_of(problem), device)) {
+    if (fallback.split_k > 1) continue;
+    return cuda_status("mma", launch_mma_in_clusters(problem, fallback, tiling.split_k, stream));
+  }
+  return cannot_run("wgmma", "its operands are not aligned, and no tiling of mma fits");
 }
 
 NVFP4_MATMUL_HANDLER(wgmma, run, load_wgmma, load_mma);

@@ -12,6 +12,7 @@ from jax import lax
 from offsets import run_at_offsets
 from oracle import BF16, F32, TOLERANCE, dense, error, f64, normal, random_weight, same_bits
 from sm120_support import random_matrix
+from tilings import planned, run_all
 
 import jax_nvfp4 as nvfp4
 from jax_nvfp4._backends import cuda, sm120
@@ -116,21 +117,23 @@ def test_slices_as_users_write_them(m):
 
 
 @pytest.mark.parametrize("kernel", ["mma", "wgmma"])
-@pytest.mark.parametrize("unroll", [1, 3])
-def test_a_loop_whose_offsets_are_aligned_only_now_and_then(kernel, unroll):
-    """The handler then launches another kernel from one step to the next, in CUDA graphs too."""
-    require(kernel)
-    (m, k), steps = (24, 2048), 9
-    flat, w = normal(m * k + 4 * steps, dtype=BF16), random_weight(k, 128)
+@pytest.mark.parametrize("split_k", [1, 2, 3, 8])
+@pytest.mark.parametrize("first", [0, 4], ids=["aligned-first", "unaligned-first"])
+def test_a_loop_whose_offsets_are_aligned_only_now_and_then(kernel, split_k, first):
+    """The handler then launches another kernel from one step to the next, as an update of one CUDA graph."""
+    (m, k), steps = (24, 2048), 4
+    flat, w = normal(m * k + 32, dtype=BF16), random_weight(k, 128)
+    rows = [flat[first + 4 * i :][: m * k].reshape(m, k) for i in range(steps)]
+    fitting = [tiling for tiling in planned(kernel, rows[0], w) if tiling["split_k"] <= split_k]
+    tiling = max(fitting, key=lambda tiling: tiling["split_k"])
 
     def loop(flat, w):
-        def step(i, total):
-            x = lax.dynamic_slice(flat, [4 * i], [m * k]).reshape(m, k)
-            return total + nvfp4.matmul(x, w, implementation=kernel, preferred_element_type=F32)
+        def step(i, _):
+            x = lax.dynamic_slice(flat, [first + 4 * i], [m * k]).reshape(m, k)
+            return i + 1, 2 * run_all(kernel, [tiling], x, w, F32)[0]
 
-        return lax.fori_loop(0, steps, step, jnp.zeros((m, 128)), unroll=unroll)
+        return lax.scan(step, 0, length=steps)[1]
 
     program = jax.jit(loop).lower(flat, w).compile({"xla_gpu_graph_min_graph_size": 1})
-    expected = sum(f64(flat[4 * i :][: m * k]).reshape(m, k) for i in range(steps)) @ dense(w)
     for _ in range(2):
-        assert error(program(flat, w), expected) < 1e-5
+        assert error(program(flat, w), 2 * f64(rows) @ dense(w)) < 1e-5

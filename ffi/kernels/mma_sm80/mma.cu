@@ -195,6 +195,8 @@ __global__ void __launch_bounds__(kMaxThreads<X, kFragments>, 1)
     nvfp4_mma(const __grid_constant__ Parameters p) {
   extern __shared__ __align__(128) uint8_t memory[];
   const uint32_t shared = shared_address(memory);
+  // The blocks that launch_mma_in_clusters adds have no tile.
+  if (!kAligned && !kGrouped && (blockIdx.x >> p.splits_k) * p.tile_m >= p.problem.m) return;
   Scheduler<kGrouped, kAligned> scheduler(p, reinterpret_cast<uint2*>(memory + p.group_table));
   if (kGrouped && scheduler.done()) return;
 
@@ -245,6 +247,13 @@ bool has_aligned_operands(const MatmulProblem& p) {
          is_aligned(p.group_sizes, 4) && p.epilogue.has_aligned_elements();
 }
 
+LaunchShape launch_shape(const MatmulProblem& problem, const MmaTiling& tiling) {
+  const unsigned m_tiles = problem.groups ? 1 : ceil_div(problem.m, tiling.tile_m);
+  return {dim3(m_tiles * tiling.split_k, tiling.clusters),
+          dim3(32, tiling.k_warps, tiling.warps / tiling.k_warps),
+          tiling.shared_bytes(problem.x_type, problem.groups), tiling.split_k};
+}
+
 }  // namespace
 }  // namespace mma
 
@@ -252,13 +261,20 @@ cudaError_t load_mma() { return load_listed_kernels(); }
 
 cudaError_t launch_mma(const MatmulProblem& problem, const MmaTiling& tiling, cudaStream_t stream) {
   using namespace mma;
-  const unsigned m_tiles = problem.groups ? 1 : ceil_div(problem.m, tiling.tile_m);
-  const LaunchShape shape = {dim3(m_tiles * tiling.split_k, tiling.clusters),
-                             dim3(32, tiling.k_warps, tiling.warps / tiling.k_warps),
-                             tiling.shared_bytes(problem.x_type, problem.groups), tiling.split_k};
   const auto kernel = has_aligned_operands(problem) ? kernel_for<true>(problem, tiling.tile_m)
                                                     : kernel_for<false>(problem, tiling.tile_m);
-  return launch(kernel, shape, stream, Parameters(problem, tiling));
+  return launch(kernel, launch_shape(problem, tiling), stream, Parameters(problem, tiling));
+}
+
+cudaError_t launch_mma_in_clusters(const MatmulProblem& problem, const MmaTiling& tiling, int cluster_blocks,
+                                   cudaStream_t stream) {
+  using namespace mma;
+  if (tiling.split_k != 1 || (problem.groups && cluster_blocks != 1)) return cudaErrorInvalidValue;
+  LaunchShape shape = launch_shape(problem, tiling);
+  shape.blocks.x = ceil_div(shape.blocks.x, cluster_blocks) * cluster_blocks;
+  shape.cluster_blocks = cluster_blocks;
+  return launch(kernel_for</*kAligned=*/false>(problem, tiling.tile_m), shape, stream,
+                Parameters(problem, tiling));
 }
 
 }  // namespace nvfp4

@@ -53,4 +53,9 @@ cudaError_t load_mma();
 // The tiling must be one that the planner accepts for the problem. Operands may lie at any address.
 cudaError_t launch_mma(const MatmulProblem& problem, const MmaTiling& tiling, cudaStream_t stream);
 
+// The same in clusters of a given size, which it does not use, to stand in for a kernel that has them. The
+// tiling must not split K over blocks, and a product with groups takes only clusters of one.
+cudaError_t launch_mma_in_clusters(const MatmulProblem& problem, const MmaTiling& tiling, int cluster_blocks,
+                                   cudaStream_t stream);
+
 }  // namespace nvfp4
