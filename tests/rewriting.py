@@ -71,7 +71,9 @@ def check_on_random_bytes(fn, params, *args, dense=()):
 
 
 def run_unoptimized(fn, *args):
-    return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})(*args)
+    # With excess precision, XLA on a GPU drops a cast to bfloat16 and back.
+    options = {"xla_backend_optimization_level": 0, "xla_allow_excess_precision": False}
+    return jax.jit(fn, compiler_options=options)(*args)
 
 
 def _random_bytes(target):
