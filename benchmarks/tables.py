@@ -86,6 +86,11 @@ def stack(rows: Rows) -> str:
     return _table(["", "µs a layer", "Speed over the faster bf16"], lines)
 
 
+def einsums(rows: Rows) -> str:
+    lines = [[f"{row['peer']}, {row['form']}", row["us"], f"{row['spread']:.0%}"] for row in rows]
+    return _table(["", "µs", "Spread of the repeats"], lines)
+
+
 def decoder(rows: Rows) -> str:
     *peers, ratio = rows
     lines = [
@@ -178,5 +183,19 @@ def sm120(rows: Rows) -> str:
 
 TABLES: dict[str, Callable[[Rows], str]] = {
     table.__name__: table
-    for table in (shapes, models, dtypes, sweep, stack, decoder, moe, codec, onnxruntime, layers, lora, sm120)
+    for table in (
+        shapes,
+        models,
+        dtypes,
+        sweep,
+        stack,
+        einsums,
+        decoder,
+        moe,
+        codec,
+        onnxruntime,
+        layers,
+        lora,
+        sm120,
+    )
 }
