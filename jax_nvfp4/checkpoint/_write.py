@@ -52,7 +52,7 @@ def save_checkpoint(
             second-level scale a matrix. It is `[N, K]` and named `<layer>.weight`, or is a stack of experts.
             Engines quantize the input of a layer that has an `input_scale`.
         config: The model's `config.json`. Its `quantization_config` is made from the tensors.
-        format: "modelopt", or "compressed-tensors", which transformers opens too.
+        format: "modelopt" or "compressed-tensors".
         tokenizer_from: A folder or a Hugging Face name. Its tokenizer, processor and generation settings,
             model code and licence are copied. By default those at `path` stay.
         max_shard_bytes: Where a new file begins.
