@@ -19,7 +19,8 @@ _SPARE_TOKENS = 256
 def run(options: argparse.Namespace) -> int:
     window = options.window or DEFAULT_WINDOW
     needed = window * options.max_windows if options.max_windows else math.inf
-    tokens = _read_tokens(options.text, models.Tokenizer(options.model), needed)
+    tokenizer = models.Tokenizer(options.model)
+    tokens = _read_tokens(options.text, tokenizer, needed)
     if len(tokens) < 2:
         raise ValueError(f"{options.text} holds {len(tokens)} tokens, and a prediction needs 2")
     dtype = options.dtype or ("float32" if jax.default_backend() == "cpu" else None)
@@ -28,7 +29,7 @@ def run(options: argparse.Namespace) -> int:
     context = min(decoder.config.context_length for decoder in (model, reference) if decoder is not None)
     if options.window is not None and options.window > context:
         raise ValueError(f"--window {options.window} exceeds the model's context of {context} tokens")
-    windows = windows_of(tokens, min(window, context), options.max_windows)
+    windows = windows_of(tokens, min(window, context), options.max_windows, tokenizer.start_tokens)
 
     result = models.evaluate(model, windows, reference)
     print(f"Tokens: {len(windows)} x {windows.shape[1]}, in {model.dtype}")

@@ -71,7 +71,9 @@ def _calibration_batches(options: argparse.Namespace) -> Iterator[np.ndarray]:
     if len(encoded) == 1:
         [tokens] = encoded
         count = min(options.max_windows, round(len(tokens) / length))
-        encoded = [tokens[start:] for start in np.linspace(0, len(tokens) - length, count).astype(int)]
+        start, text = np.split(tokens, [len(tokenizer.start_tokens)])
+        offsets = np.linspace(0, len(tokens) - length, count).astype(int)
+        encoded = [np.concatenate([start, text[offset : offset + length]]) for offset in offsets]
     windows = [tokens[None, :length] for tokens in encoded if len(tokens) >= length]
 
     def announced() -> Iterator[np.ndarray]:  # Once the destination has passed its checks.

@@ -29,15 +29,20 @@ class Evaluation:
     kl_divergence: float | None = None
 
 
-def windows_of(tokens: Sequence[int], length: int, limit: int | None = None) -> np.ndarray:
-    """Cuts out the first `limit` whole windows, int32 `[windows, length]`. A shorter text is one window."""
-    if length < 2 or len(tokens) < 2:
+def windows_of(tokens: Sequence[int], length: int, limit: int | None, start: Sequence[int]) -> np.ndarray:
+    """Cuts out the first `limit` whole windows, int32 `[windows, length]`. A shorter text is one window.
+
+    `tokens` begin with `start`, such as a BOS token, and so does each window: a model that was trained with
+    one predicts badly without it.
+    """
+    least = max(2, len(start) + 1)
+    if length < least or len(tokens) < least:
         raise ValueError(
-            f"Windows need at least 2 tokens; the length is {length} and the text has {len(tokens)}."
+            f"Windows need at least {least} tokens; the length is {length} and the text has {len(tokens)}."
         )
-    length = min(length, len(tokens))
-    whole = np.asarray(tokens[: len(tokens) // length * length], np.int32)
-    return whole.reshape(-1, length)[:limit]
+    text, step = np.asarray(tokens[len(start) :], np.int32), min(length, len(tokens)) - len(start)
+    rows = text[: len(text) // step * step].reshape(-1, step)[:limit]
+    return np.hstack([np.tile(np.asarray(start, np.int32), (len(rows), 1)), rows])
 
 
 @jax.jit

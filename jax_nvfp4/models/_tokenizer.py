@@ -46,6 +46,12 @@ class Tokenizer:
         name = self._special_tokens.get("eos_token")
         return None if name is None else self._tokenizer.token_to_id(name)
 
+    @property
+    def start_tokens(self) -> list[int]:
+        """The ids that `encode` puts before a text, such as a BOS token."""
+        whole, text = self.encode("a"), self.encode("a", add_special_tokens=False)
+        return whole[: next((i for i in range(len(whole)) if whole[i : i + len(text)] == text), 0)]
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         text.encode()  # Names the cause for a lone surrogate, as from a command line that is not UTF-8.
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids

@@ -120,6 +120,29 @@ def test_perplexity_reads_no_more_of_a_text_than_it_scores(run, dense, tmp_path,
     assert short == long and short[0] == 0 and "Tokens: 2 x 128" in short[1]
 
 
+@pytest.mark.parametrize("start", [[], [1]], ids=["plain", "bos"])
+def test_every_window_starts_as_the_tokenizer_starts_a_text(run, tmp_path, monkeypatch, start):
+    folder = folders.add_tokenizer(folders.copy("llama_source_bf16", tmp_path))
+    text = models.Tokenizer(folder).encode(TEXT)
+    if start:
+        single = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+        template = {
+            "type": "TemplateProcessing",
+            "single": single,
+            "pair": [*single, {"Sequence": {"id": "B", "type_id": 1}}],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": start, "tokens": ["<s>"]}},
+        }
+        folders.edit_json(folder / "tokenizer.json", post_processor=template)
+    (tmp_path / "text").write_bytes(TEXT.encode())
+    seen = []
+    monkeypatch.setattr(
+        models, "evaluate", lambda _, windows, __: seen.append(windows) or models.Evaluation(1, 1)
+    )
+    assert run("perplexity", folder, "--text", tmp_path / "text", "--window", 8, "--max-windows", 3)[0] == 0
+    step = 8 - len(start)
+    assert seen[0].tolist() == [start + text[i * step : (i + 1) * step] for i in range(3)]
+
+
 def test_info_names_the_device(run):
     status, text, _ = run("info")
     assert status == 0 and jax.devices()[0].device_kind in text and "M = 4096" in text
