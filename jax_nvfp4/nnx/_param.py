@@ -21,7 +21,15 @@ from jax_nvfp4._swap.placement import is_concrete
 from jax_nvfp4._swap.reshaping import explicit_part
 from jax_nvfp4.nnx import _products
 from jax_nvfp4.nnx._contraction import over_batch
-from jax_nvfp4.nnx._placement import DenseVariable, Packed, dense_sharding, packed_like, param_like
+from jax_nvfp4.nnx._placement import (
+    STALE_COPY,
+    DenseVariable,
+    Packed,
+    PrepackedScales,
+    dense_sharding,
+    packed_like,
+    param_like,
+)
 
 QuantizeX = bool | Literal["static"]
 QUANTIZE_X = (False, True, "static")
@@ -87,6 +95,9 @@ class SwappedParam(nnx.Module):
             self.set_value(value)
         if name == "quantize_x":
             check_option(name, value, QUANTIZE_X)
+        is_prepacked = vars(self).get("swizzled_scales") is not None
+        if name == "block_scales" and is_prepacked and not isinstance(value, PrepackedScales):
+            raise TypeError(STALE_COPY)
         super().__setattr__(name, value)
 
 
@@ -141,9 +152,11 @@ class PackedParam(SwappedParam):
 
     def store(self, other: "PackedParam") -> None:
         """Takes the weight and the input's scales of `other`, and keeps its own adapter and options."""
+        prepacked = self.swizzled_scales is not None
+        self.set_prepacked(False)
         for name in (*LEAVES, "input_scale_bits", "pre_quant_scale_bits"):
             setattr(self, name, getattr(other, name))
-        self.set_prepacked(self.swizzled_scales is not None)
+        self.set_prepacked(prepacked)
 
     def as_param(self, dense: Any) -> nnx.Variable:
         """Wraps a dense array, with the class and metadata of the variable that this replaced."""
@@ -186,6 +199,9 @@ class PackedParam(SwappedParam):
 
     def set_prepacked(self, prepacked: bool) -> None:
         self.swizzled_scales = self.swizzled_for = None
+        kind: Any = PrepackedScales if prepacked else Packed
+        if type(scales := self.block_scales) is not kind:
+            self.block_scales = kind.from_metadata(scales.get_raw_value(), scales.get_metadata())
         if prepacked:
             abstract = isinstance(self.codes.get_value(), jax.ShapeDtypeStruct)
             weight = jax.eval_shape(prepack, self.weight) if abstract else prepack(self.weight)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from flax import nnx
@@ -14,9 +14,21 @@ from jax_nvfp4._format.partition_spec import mesh_axes
 from jax_nvfp4._swap.layout import Layout
 from jax_nvfp4._swap.placement import Placement, leaf_names
 
+STALE_COPY = (
+    "These block scales have a prepacked copy, which would keep the old values. Call "
+    "jax_nvfp4.nnx.set_weight, or configure(layer, prepack=False) first."
+)
+
 
 class Packed(nnx.Variable):
     """Part of an NVFP4 weight: unsigned integers, and no `nnx.Param`, so that training leaves it alone."""
+
+
+class PrepackedScales(Packed):
+    """Block scales that have a swizzled copy, which a write to them alone would leave stale."""
+
+    def set_value(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(STALE_COPY)
 
 
 @dataclasses.dataclass(frozen=True)

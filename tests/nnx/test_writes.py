@@ -28,6 +28,23 @@ def test_writing_values_is_refused(write):
     assert_same_bits(model, before)
 
 
+def test_a_prepacked_copy_never_goes_stale():
+    layer = nnx4.Linear(D, D, rngs=nnx.Rngs(0))
+    nnx4.configure(layer, prepack=True)
+    scales = layer.kernel.block_scales[...] - 8
+    with pytest.raises(TypeError, match="prepacked copy"):
+        layer.kernel.block_scales[...] = scales
+    with pytest.raises(TypeError, match="prepacked copy"):
+        layer.kernel.block_scales = nnx4.Packed(scales)
+    nnx.update(layer, nnx.to_pure_dict(nnx.state(layer)))
+    nnx.jit(lambda layer: layer(X))(layer)
+    nnx4.set_weight(layer, nvfp4.quantize(NEW))
+    assert_same_bits(layer.kernel.weight, nvfp4.prepack(nvfp4.quantize(NEW).T))
+    nnx4.configure(layer, prepack=False)
+    layer.kernel.block_scales[...] = scales
+    assert_same_bits(layer.kernel.weight.block_scales, scales)
+
+
 def test_a_new_param_is_used_and_can_be_packed():
     model, dense = build(MLP), twin(build(MLP))
     nnx4.quantize_model(model)
