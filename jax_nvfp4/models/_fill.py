@@ -13,7 +13,6 @@ from flax import nnx
 from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._ops.dequantize import dequantize
 from jax_nvfp4._progress import progress_bar
-from jax_nvfp4._swap.layout import Layout
 from jax_nvfp4._swap.patterns import Patterns, Selection
 from jax_nvfp4.checkpoint import CheckpointError
 from jax_nvfp4.checkpoint._folder import Location
@@ -21,7 +20,9 @@ from jax_nvfp4.checkpoint._read import Checkpoint, to_device
 from jax_nvfp4.checkpoint._tensors import ATTENTION_SCALES, NVFP4Weight, Tensor, is_float, split_name
 from jax_nvfp4.models._slots import Slot, Source, slots_of
 from jax_nvfp4.nnx import PackedParam, set_weight
+from jax_nvfp4.nnx._graph import replace_child
 from jax_nvfp4.nnx._layers import install, param_of
+from jax_nvfp4.nnx._placement import dense_sharding
 
 Names = Mapping[str, Source] | Callable[[str], Source]
 
@@ -249,24 +250,22 @@ class _Load:
             variable.set_raw_value(
                 to_device(leaf, None) if isinstance(leaf, np.ndarray) else leaf.block_until_ready()
             )
-        for sharer in slot.layers[1:]:
+        for sharer in () if kernel.is_raw else slot.layers[1:]:
             install(sharer, kernel)
         slot.holder = kernel
 
     def _install_dense(self, value: np.ndarray) -> None:
-        old, layout = self.slot.holder, self.slot.layout
-        assert isinstance(layout, Layout)
+        old = self.slot.holder
         sharding = _sharding_of(old.codes.get_raw_value())
         if isinstance(sharding, jax.sharding.NamedSharding):
-            *leading, n, k = list(sharding.spec) + [None] * (len(self.slot.shape) - len(sharding.spec))
-            stack = value.ndim - len(layout.shape)
-            entries = dict(zip(layout.batch, leading[stack:], strict=True))
-            entries |= {**dict.fromkeys(layout.output[:1], n), layout.contracting[0]: k}
-            spec = jax.P(*leading[:stack], *map(entries.get, range(len(layout.shape))))
-            sharding = sharding.update(spec=spec)
-        self.slot.holder = nnx.Param(to_device(value, sharding))
+            dense: Any = dense_sharding(old.codes, old.layout, old.origin)
+            sharding = sharding.update(spec=dense.spec)
+        self.slot.holder = old.as_param(to_device(value, sharding))
         for layer in self.slot.layers:
-            install(layer, self.slot.holder)
+            if old.is_raw:
+                replace_child(layer, old, self.slot.holder)
+            else:
+                install(layer, self.slot.holder)
 
 
 def _join(parts: Sequence[Any]) -> Any:

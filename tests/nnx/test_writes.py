@@ -1,10 +1,13 @@
 """A write to a swapped layer is used or refused, and never ignored."""
 
+import folders
+import numpy as np
 import pytest
 from flax import nnx
 from zoo import MLP, D, assert_close, assert_same_bits, build, call, normal, twin
 
 import jax_nvfp4 as nvfp4
+from jax_nvfp4 import models
 from jax_nvfp4 import nnx as nnx4
 
 X, NEW = normal(3, D), normal(D, D, seed=1)
@@ -70,6 +73,21 @@ def test_set_weight_refuses_a_tie_that_it_cannot_keep():
     with pytest.raises(ValueError, match="tied to Embed"):
         nnx4.set_weight(model.head, nvfp4.quantize(NEW))
     assert model.head.kernel is model.embed.embedding
+
+
+def test_a_packed_raw_parameter_is_filled_from_a_checkpoint(tmp_path):
+    class Raw(nnx.Module):
+        def __init__(self):
+            self.w = nnx.Param(normal(D, D), tag="raw")
+
+        def __call__(self, x):
+            return x @ self.w[...]
+
+    model = Raw()
+    nnx4.quantize_model(model, X)
+    models.fill(model, folders.create(tmp_path / "in", {"w": np.asarray(NEW)}))
+    assert_close(model(X), X @ NEW)
+    assert model.w.tag == "raw"
 
 
 def test_unknown_options_are_refused():
