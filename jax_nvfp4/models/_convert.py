@@ -15,6 +15,7 @@ from jax_nvfp4._format.array import BLOCK_SIZE, NVFP4Array
 from jax_nvfp4._format.validation import check_option
 from jax_nvfp4._ops.quantize import quantize
 from jax_nvfp4._progress import progress_bar, progress_callback
+from jax_nvfp4._swap.layout import Layout
 from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.report import LayerReport, Report
 from jax_nvfp4.checkpoint import CheckpointError
@@ -30,8 +31,10 @@ from jax_nvfp4.checkpoint._write import FORMATS, MAX_SHARD_BYTES, check_space, w
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._families import FAMILIES
 from jax_nvfp4.models._load import load, slots_of_decoder
+from jax_nvfp4.models._merged import reaching, read_base_scales, with_base_scales
 from jax_nvfp4.models._save import packed_tensors
 from jax_nvfp4.nnx import PackedParam, quantize_model
+from jax_nvfp4.nnx._merging import pack_merged
 
 # Rows are quantized this many values at a time, which bounds the working memory.
 _VALUES_PER_STEP = 2**23
@@ -84,6 +87,7 @@ def quantize_checkpoint(
             calibration, Config.from_dict(checkpoint.config, checkpoint.folder / CONFIG)
         )
     check_source_survives(checkpoint.folder, out)
+    bases = read_base_scales(checkpoint)
 
     with replacing(out, companions_of(checkpoint.location), overwrite=overwrite) as folder:
         family = FAMILIES.get(str(checkpoint.config.get("model_type")))
@@ -95,8 +99,11 @@ def quantize_checkpoint(
             report, calibrated = _calibrate(checkpoint, choice, calibration, method, quantize_x, progress)
         total = sum(tensor.nbytes for tensor in choice.tensors.values())
         with progress_bar("Quantizing", total, "B", enabled=progress) as bar:
-            tensors = _stream(choice, calibrated, method, bar.update)
-            write_model(folder, tensors, checkpoint.config, format, max_shard_bytes)
+            tensors = _stream(choice, calibrated, bases, method, bar.update)
+            still_dense = {name: scale for name, scale in bases.items() if choice.left_dense.get(name)}
+            write_model(
+                folder, tensors, with_base_scales(checkpoint.config, still_dense), format, max_shard_bytes
+            )
     return report
 
 
@@ -144,9 +151,16 @@ def _calibrate(
 
 
 def _stream(
-    choice: Choice, calibrated: dict[str, Any], method: str, advance: Callable[[int], Any]
+    choice: Choice,
+    calibrated: dict[str, Any],
+    bases: dict[str, float],
+    method: str,
+    advance: Callable[[int], Any],
 ) -> Iterator[tuple[str, Any]]:
-    """Yields every tensor, with the chosen ones quantized. `advance` is told the bytes consumed."""
+    """Yields every tensor, with the chosen ones quantized.
+
+    `bases` is what `read_base_scales` gives, and `advance` is told the bytes consumed.
+    """
     chosen = set(choice.packed)
     # Scales that an earlier quantization left behind would make engines quantize activations.
     stale = set(map(input_scale_name, chosen))
@@ -161,6 +175,10 @@ def _stream(
 
     def quantized(name: str, scale: Any) -> NVFP4Array:
         tensor = choice.tensors[name]
+        if name in bases and len(tensor.shape) == 2:
+            layout = Layout(tensor.shape, contracting=(1,))
+            if merged := pack_merged(jnp.asarray(tensor.read(None)), layout, scale, method):
+                return jax.device_get(merged[0])
         parts = [
             jax.device_get(quantize(rows, axis=-1, method=method, scale=scale)) for rows in _in_steps(tensor)
         ]
@@ -178,7 +196,10 @@ def _stream(
                     yield input_scale_name(name), calibrated[input_scale_name(sibling)]
             else:
                 largest = max(map(largest_magnitude, choice.joined(name)))
-                scale = specification.second_level_scale(largest, method)
+                if base := max(bases.get(other, 0) for other in choice.joined(name)):
+                    scale = reaching(base, float(largest))
+                else:
+                    scale = specification.second_level_scale(largest, method)
             yield name, quantized(name, scale)
         elif name not in calibrated and name not in stale:
             yield name, tensor.read(None)

@@ -20,6 +20,7 @@ from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._decoder import Decoder
 from jax_nvfp4.models._fields import Fields
 from jax_nvfp4.models._fill import fill_from
+from jax_nvfp4.models._merged import note_base_scales, read_base_scales
 from jax_nvfp4.models._slots import Slot, Source, slots_of
 
 # The prefix of the text model's tensors and the head's name: alone, and in both generations of wrappers.
@@ -72,6 +73,8 @@ def load(
     if mesh is not None:
         _shard(slots_of(model, rename), mesh, config)
     fill_from(model, checkpoint, rename, is_unused, progress)
+    if base_scales := read_base_scales(checkpoint):
+        note_base_scales(slots_of(model, rename), base_scales)
     return model
 
 

@@ -27,6 +27,7 @@ from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._decoder import Decoder
 from jax_nvfp4.models._fields import Fields
 from jax_nvfp4.models._load import slots_of_decoder
+from jax_nvfp4.models._merged import base_scales_of, with_base_scales
 from jax_nvfp4.models._slots import Slot
 from jax_nvfp4.nnx import PackedParam, get_weight
 
@@ -92,7 +93,8 @@ def save(
             yield from origin.unused_tensors(reopened, config.ignores)
 
     with replacing(path, _companions(config, origin, tokenizer_from), overwrite=overwrite) as folder:
-        write_model(folder, tensors(), _config_json(config, dtype), format, max_shard_bytes)
+        content = with_base_scales(_config_json(config, dtype), base_scales_of(slots))
+        write_model(folder, tensors(), content, format, max_shard_bytes)
 
 
 def packed_tensors(slot: Slot, with_input_scale: bool) -> Iterator[tuple[str, Any]]:

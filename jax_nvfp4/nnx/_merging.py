@@ -1,5 +1,6 @@
 """Adds low-rank factors to one packed weight, in 4 bits or as a dense weight."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -56,6 +57,9 @@ def pack_merged(dense: Any, layout: Layout, scale: Any, method: str) -> tuple[NV
     nearest, error = convert(dense, layout, "mse", largest)
     if error is None or error > _NEAR_THE_GRID:
         return None
+    # `convert` derives the scale again, to within a bit. Layers that share one must agree in every bit.
+    bits = np.asarray(scale, np.float32).view(np.uint32).reshape(*largest.shape, 1)
+    nearest = dataclasses.replace(nearest, scale_bits=nearest.scale_bits * 0 + bits)
     run = on_mesh_of(nearest.codes, _add_residual, _specs(nearest))
     leaves, error = run(nearest, dense, layout=layout, method=method)
     return NVFP4Array(*leaves, dtype=nearest.dtype), float(error)

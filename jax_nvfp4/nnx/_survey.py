@@ -15,7 +15,8 @@ from jax_nvfp4.nnx._param import PackedParam, SwappedParam
 
 # These compute with a function of their inner layer's parameters.
 _REPARAMETERIZERS = (nnx.WeightNorm, nnx.SpectralNorm)
-_BASE_SCALES = "nvfp4_base_scales"
+# The attribute in which a layer that was merged dense notes the second-level scales of its NVFP4 base.
+BASE_SCALES = "nvfp4_base_scales"
 
 
 @dataclasses.dataclass(eq=False)
@@ -75,13 +76,13 @@ class Parameter:
     def remember_base(self, base: NVFP4Array) -> None:
         """Notes the second-level scales of the weight that this dense one is an update of."""
         if is_concrete(base.scale_bits):
-            setattr(self.layers[0], _BASE_SCALES, tuple(base.to_packed()[2].max(-1).ravel().tolist()))
+            setattr(self.layers[0], BASE_SCALES, tuple(base.to_packed()[2].max(-1).ravel().tolist()))
 
     def pop_base(self) -> tuple[float, ...] | None:
         """Returns and forgets what `remember_base` noted."""
-        scales = getattr(self.layers[0], _BASE_SCALES, None) if self.layers else None
+        scales = getattr(self.layers[0], BASE_SCALES, None) if self.layers else None
         if scales is not None:
-            delattr(self.layers[0], _BASE_SCALES)
+            delattr(self.layers[0], BASE_SCALES)
         return scales
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from decoders import random_decoder
 from flax import nnx
 from meshes import mesh_of, place
 from zoo import D, Scanned, assert_same_bits, build, distance, normal
@@ -102,6 +103,35 @@ def test_a_dense_merge_survives_a_later_swap(calibration):
     assert distance(layer.kernel[...], old + update) < 1e-6
     nnx4.quantize_model(layer, calibration=calibration)
     assert share_kept(values(layer), old, update) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("route", ["quantize", "load"])
+def test_a_dense_merge_survives_being_saved(tmp_path, route):
+    def weight(folder):
+        return np.asarray(nvfp4.dequantize(nvfp4.load_checkpoint(tmp_path / folder)[name], jnp.float32))
+
+    name, model = (
+        "model.layers.0.mlp.up_proj.weight",
+        random_decoder(num_hidden_layers=1, intermediate_size=256),
+    )
+    nnx4.quantize_model(model, include="gate_up_proj")
+    models.save(model, tmp_path / "base")
+    nnx4.add_lora(model, 4, rngs=nnx.Rngs(0))
+    model.layers[0].mlp.gate_up_proj.kernel.lora_b[...] = 0.01 * normal(4, 512)
+    nnx4.merge_lora(model, method=None)
+    models.save(model, tmp_path / "merged")
+    if route == "quantize":
+        models.quantize_checkpoint(tmp_path / "merged", tmp_path / "out", exclude="self_attn")
+    else:
+        model = models.load(tmp_path / "merged")
+        nnx4.quantize_model(model, include="gate_up_proj")
+        models.save(model, tmp_path / "out")
+    old = weight("base")
+    update = folders.read_raw(tmp_path / "merged")[name] - old
+    assert share_kept(weight("out"), old, update) == pytest.approx(1, abs=0.15)
+    assert "nvfp4_base_scales" not in folders.read_json(tmp_path / "out" / "config.json")
+    scales = folders.read_raw(tmp_path / "out")
+    assert scales[f"{name}_scale_2"] == scales[f"{name}_scale_2".replace("up_", "gate_")]
 
 
 def test_an_adapter_that_is_not_finite_changes_nothing():
