@@ -25,18 +25,18 @@ class Selection:
 
     def reason_to_skip(self, paths: Sequence[str]) -> str | None:
         for pattern in self.exclude:
-            if _matches(pattern, paths):
+            if matches(pattern, paths):
                 return f"excluded by {getattr(pattern, 'pattern', pattern)!r}"
-        if self.include is not None and not any(_matches(pattern, paths) for pattern in self.include):
+        if self.include is not None and not any(matches(pattern, paths) for pattern in self.include):
             return "not included"
         return None
 
     def singles_out(self, path: str, others: Sequence[str]) -> bool:
         """Says whether a pattern of `include` matches this path and none of the others."""
-        return any(_matches(p, [path]) and not _matches(p, others) for p in self.include or ())
+        return any(matches(p, [path]) and not matches(p, others) for p in self.include or ())
 
 
-def _matches(pattern: Pattern, paths: Sequence[str]) -> bool:
+def matches(pattern: Pattern, paths: Sequence[str]) -> bool:
     """A glob matches any run of whole components, so it names a layer, its parent, or its last names."""
     if isinstance(pattern, re.Pattern):
         return any(pattern.search(path) for path in paths)
@@ -53,7 +53,7 @@ def _checked(name: str, patterns: Pattern | Iterable[Pattern], paths: Sequence[s
             raise TypeError(
                 f"{name} takes globs such as 'layers.*.mlp' or compiled regexes, got {pattern!r}."
             )
-        if not _matches(pattern, paths):
+        if not matches(pattern, paths):
             nearest = ", ".join(difflib.get_close_matches(str(pattern), paths, n=5, cutoff=0))
             hint = f"The nearest paths are {nearest}." if paths else "The model has none."
             raise ValueError(f"The {name} pattern {pattern!r} matches no layer. {hint}")

@@ -108,6 +108,8 @@ class Projections(nnx.Module):
         self.projections = (name,) if joined else build.joins[name]
         for attribute, width in zip(self.projections, (sum(widths),) if joined else widths, strict=True):
             setattr(self, attribute, make(width))
+        if joined and len(build.joins.get(name, ())) > 1:
+            getattr(self, name).parts = tuple(zip(build.joins[name], widths, strict=True))
 
     def project(self, *inputs: jax.Array) -> list[jax.Array]:
         outputs = [getattr(self, attribute)(*inputs) for attribute in self.projections]

@@ -65,6 +65,11 @@ class Decoder(nnx.Module):
         for name, module in config.make_extra_layers(build).items():
             setattr(self, name, module)
 
+    @property
+    def checkpoint_prefix(self) -> str:
+        """What a checkpoint's names of layers have before their paths here. `add_lora` takes either."""
+        return self.config.prefix
+
     def __call__(self, input_ids: ArrayLike, attention_mask: ArrayLike | None = None) -> jax.Array:
         """Computes float32 logits `[..., T, vocabulary]` for token ids `[..., T]`.
 

@@ -15,11 +15,12 @@ from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.placement import is_concrete
 from jax_nvfp4._swap.report import LayerReport, Report, tree_bytes
 from jax_nvfp4.nnx._graph import Visit, replace_child, walk
-from jax_nvfp4.nnx._layers import DenseExperts, Linear, dense_class, is_quantized
-from jax_nvfp4.nnx._merging import Factors, is_finite_sum, merge_dense, merge_packed
+from jax_nvfp4.nnx._layers import Linear, dense_class, is_quantized
+from jax_nvfp4.nnx._merging import Factors, add_to_kernel, is_finite_sum, merge_dense, merge_packed
 from jax_nvfp4.nnx._param import PackedParam
+from jax_nvfp4.nnx._parts import PartAdapter, attach, detach_all, part_adapters
 from jax_nvfp4.nnx._survey import Parameter, survey
-from jax_nvfp4.nnx._weights import packed_parameters
+from jax_nvfp4.nnx._targets import lora_targets
 
 
 @default_modes()
@@ -38,31 +39,37 @@ def add_lora(
     Each layer adds `alpha / rank * x @ a @ b` to its product, and `alpha` defaults to `rank`. Unlike
     `nnx.LoRA`, this fits attention projections, einsums and stacks. Embeddings, experts and raw parameters
     get none.
+
+    Patterns may name the parts of a joined layer, such as `q_proj`, which then get an adapter each. A joined
+    layer that one pattern selects whole gets a single adapter.
     """
     if not isinstance(rank, int) or rank < 1:
         raise ValueError(f"rank must be a positive integer, got {rank!r}.")
     if alpha is not None and not math.isfinite(alpha):
         raise ValueError(f"alpha must be finite, got {alpha!r}.")
-    parameters = packed_parameters(model, include, exclude)
-    parameters = [
-        p
-        for p in parameters
-        if p.layers and not any(isinstance(x, nnx.Embed | DenseExperts) for x in p.layers)
-    ]
-    if not parameters:
-        raise ValueError("Only embeddings, experts and raw parameters are selected, which take no adapter.")
-    for parameter in parameters:
-        if parameter.holder.lora_a is not None:
+    targets = lora_targets(model, include, exclude)
+    for parameter, parts in targets.items():
+        adapted = part_adapters(parameter.layers[0]).keys()
+        if parameter.holder.lora_a is not None or (adapted & parts.keys() if parts else adapted):
             raise ValueError(
                 f"{parameter.path or 'The layer'} has an adapter already. Merge it, or exclude it."
             )
-    for parameter in parameters:
+    scale = 1.0 if alpha is None else float(alpha) / rank
+
+    def initial_factors(*shape: int) -> tuple[jax.Array, jax.Array]:
+        *leading, n, k = shape
+        a = jax.random.normal(rngs.params(), (*leading, k, rank), param_dtype) / math.sqrt(k)
+        return a, jnp.zeros((*leading, rank, n), param_dtype)
+
+    for parameter, parts in targets.items():
         param = parameter.holder
         *leading, n, k = param.weight.shape
-        a = jax.random.normal(rngs.params(), (*leading, k, rank), param_dtype) / math.sqrt(k)
-        param.lora_a = nnx.LoRAParam(a)
-        param.lora_b = nnx.LoRAParam(jnp.zeros((*leading, rank, n), param_dtype))
-        param.lora_scale = 1.0 if alpha is None else float(alpha) / rank
+        for name, outputs in parts.items():
+            adapter = PartAdapter(*initial_factors(*leading, len(outputs), k), scale, outputs.start)
+            attach(parameter.layers[0], name, adapter)
+        if not parts:
+            param.lora_a, param.lora_b = map(nnx.LoRAParam, initial_factors(*leading, n, k))
+            param.lora_scale = scale
 
 
 @default_modes()
@@ -71,7 +78,7 @@ def merge_lora(model: Any, *, method: str | None = "mse") -> Report:
 
     It takes the adapters of `add_lora`, `nnx.LoRALinear`, and `nnx.LoRA` around a swapped `nnx.Linear`. The
     sums stay in 4 bits, rounded stochastically so that even a small update survives. The same model always
-    gives the same bytes, and an update of zero changes none.
+    gives the same bytes, and an update of zero changes none. A dense layer with a loaded adapter stays dense.
 
     Args:
         model: A swapped model.
@@ -83,7 +90,7 @@ def merge_lora(model: Any, *, method: str | None = "mse") -> Report:
     """
     check_option("method", method, (*METHODS, None))
     adapters = _stock_adapters(model)
-    factors = {p: _factors(p, adapters) for p in survey(model) if isinstance(p.holder, PackedParam)}
+    factors = {p: _factors(p, adapters) for p in survey(model)}
     parameters = [p for p in factors if factors[p]]
     if not parameters:
         raise ValueError("The model has no adapter on an NVFP4 layer.")
@@ -97,14 +104,20 @@ def merge_lora(model: Any, *, method: str | None = "mse") -> Report:
     lines = []
     for p in parameters:
         lines.append(_merge(p, factors.pop(p), method))
+        detach_all(p.layers[0])
         for visit in adapters.get(id(p.layers[0]), ()):
             _remove(visit, p.layers[0])
     return Report(tuple(lines))
 
 
 def _merge(parameter: Parameter, factors: Factors, method: str | None) -> LayerReport:
-    param, before = parameter.holder, tree_bytes((parameter.holder.weight, factors))
-    if method is None:
+    param = parameter.holder
+    before = tree_bytes((param.weight if isinstance(param, PackedParam) else param[...], factors))
+    if not isinstance(param, PackedParam):
+        dense, error = add_to_kernel(param[...], factors)
+        param.set_value(dense)
+        after, how = tree_bytes(dense), "dense"
+    elif method is None:
         dense, error = merge_dense(param, factors)
         parameter.install(param.as_param(dense))
         parameter.remember_base(param.weight)
@@ -136,6 +149,8 @@ def _check_mergeable(parameter: Parameter, adapters: dict[int, list[Visit]], met
         if method is None:
             for layer in parameter.layers:
                 dense_class(type(layer))
+        if len(set(map(id, parameter.layers))) > 1 and any(map(part_adapters, parameter.layers)):
+            raise UnsupportedLayerError("its weight is also used without this adapter, or with another")
         if not visits:
             return
         adapter = visits[0].node
@@ -155,7 +170,9 @@ def _check_mergeable(parameter: Parameter, adapters: dict[int, list[Visit]], met
 
 def _factors(parameter: Parameter, adapters: dict[int, list[Visit]]) -> Factors:
     param, factors = parameter.holder, []
-    if param.lora_a is not None:
+    for layer in {id(layer): layer for layer in parameter.layers}.values():
+        factors += [a.factors(layer.out_features) for _, a in sorted(part_adapters(layer).items())]  # type: ignore[attr-defined]
+    if isinstance(param, PackedParam) and param.lora_a is not None and param.lora_b is not None:
         factors.append((param.lora_a[...], param.lora_b[...].astype(jnp.float32) * param.lora_scale))
     for visit in [visit for layer in parameter.layers for visit in adapters.get(id(layer), ())][:1]:
         adapter = getattr(visit.node, "lora", visit.node)

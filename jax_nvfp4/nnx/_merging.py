@@ -25,10 +25,13 @@ Factors = list[tuple[jax.Array, jax.Array]]
 _NEAR_THE_GRID = 0.07
 
 
-def is_finite_sum(param: PackedParam, factors: Factors) -> bool:
+def is_finite_sum(param: Any, factors: Factors) -> bool:
     """Says whether the sum fits the weight's dtype. One that is traced has no values yet, and passes."""
-    run = on_mesh_of(param.weight.codes, _is_finite, PartitionSpec())
-    finite = run(without_swizzle(param.weight), factors, param.pre_quant_scale)
+    if isinstance(param, PackedParam):
+        run = on_mesh_of(param.weight.codes, _is_finite, PartitionSpec())
+        finite = run(without_swizzle(param.weight), factors, param.pre_quant_scale)
+    else:
+        finite = jnp.isfinite(add_to_kernel(param[...], factors)[0]).all()
     return not is_concrete(finite) or bool(finite)
 
 
@@ -46,6 +49,15 @@ def merge_dense(param: PackedParam, factors: Factors) -> tuple[jax.Array, jax.Ar
     run = on_mesh_of(param.weight.codes, _merge_dense, (getattr(sharding, "spec", None), PartitionSpec()))
     dense, error = run(without_swizzle(param.weight), factors, param.pre_quant_scale, layout=param.layout)
     return jax.device_put(dense, sharding) if sharding and is_concrete(dense) else dense, error
+
+
+def add_to_kernel(kernel: jax.Array, factors: Factors) -> tuple[jax.Array, jax.Array]:
+    """Returns the sum for a dense `[K, N]` kernel, in its dtype, and that dtype's relative error."""
+    exact = kernel.astype(jnp.float32) + _update(factors).mT
+    dense = exact.astype(kernel.dtype)
+    if is_concrete(dense) and kernel.committed:
+        dense = jax.device_put(dense, kernel.sharding)
+    return dense, _rounding_error(exact, kernel.dtype)
 
 
 def pack_merged(dense: Any, layout: Layout, scale: Any, method: str) -> tuple[NVFP4Array, float] | None:
@@ -111,8 +123,11 @@ def _by_matrix(update_of: Callable[..., jax.Array], weight: NVFP4Array, args: An
 def _merge_dense(weight: NVFP4Array, factors: Factors, pre_quant_scale: Any, *, layout: Layout) -> Any:
     exact = float32_values(weight) * (1 if pre_quant_scale is None else pre_quant_scale[..., None, :])
     exact += _update(factors)
-    info = jnp.finfo(weight.dtype)
+    return layout.unfold(exact.astype(weight.dtype)), _rounding_error(exact, weight.dtype)
+
+
+def _rounding_error(exact: jax.Array, dtype: Any) -> jax.Array:
+    info = jnp.finfo(dtype)
     # XLA may drop a cast and the cast back, but not this.
     error = jax.lax.reduce_precision(exact, info.nexp, info.nmant) - exact
-    relative = jnp.linalg.norm(error) / jnp.maximum(jnp.linalg.norm(exact), np.finfo(np.float32).tiny)
-    return layout.unfold(exact.astype(weight.dtype)), relative
+    return jnp.linalg.norm(error) / jnp.maximum(jnp.linalg.norm(exact), np.finfo(np.float32).tiny)

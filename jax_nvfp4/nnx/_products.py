@@ -61,6 +61,17 @@ def multiply_groups(
     return ragged_dot(x, weight.T, group_sizes)
 
 
+@jax.jit(static_argnums=(0, 1), inline=True)
+def add_low_rank(
+    scale: float, start: int, y: jax.Array, x: jax.Array, a: jax.Array, b: jax.Array
+) -> jax.Array:
+    """Adds `scale * x @ a @ b` to the columns of `y` from `start` on."""
+    update = _low_rank(x.astype(y.dtype), a, b * scale)
+    if rest := y.shape[-1] - update.shape[-1]:
+        update = jnp.pad(update, [(0, 0)] * (y.ndim - 1) + [(start, rest - start)])
+    return y + update
+
+
 def _scaled(x: jax.Array, scale: jax.Array) -> jax.Array:
     """Multiplies in float32, with no implicit promotion of rank or dtype."""
     return (x.astype(jnp.float32) * lax.broadcast_to_rank(scale, x.ndim)).astype(x.dtype)

@@ -12,9 +12,11 @@ from jax_nvfp4._swap.placement import is_concrete
 from jax_nvfp4.nnx._graph import Visit, replace_child, walk
 from jax_nvfp4.nnx._layers import SWAPPABLE, install, layout_of, param_name
 from jax_nvfp4.nnx._param import PackedParam, SwappedParam
+from jax_nvfp4.nnx._parts import PartAdapter
 
 # These compute with a function of their inner layer's parameters.
 _REPARAMETERIZERS = (nnx.WeightNorm, nnx.SpectralNorm)
+_ADAPTERS = (nnx.LoRA, PartAdapter)
 # The attribute in which a layer that was merged dense notes the second-level scales of its NVFP4 base.
 BASE_SCALES = "nvfp4_base_scales"
 
@@ -120,7 +122,7 @@ def _is_layer_param(visit: Visit) -> bool:
 def _is_weight(visit: Visit) -> bool:
     if _is_layer_param(visit) or isinstance(visit.node, SwappedParam):
         return True
-    if not isinstance(visit.node, nnx.Param) or isinstance(visit.ancestors[-1], (*SWAPPABLE, nnx.LoRA)):
+    if not isinstance(visit.node, nnx.Param) or isinstance(visit.ancestors[-1], (*SWAPPABLE, *_ADAPTERS)):
         return False
     is_vector = visit.path.rpartition(".")[2] in ("bias", "scale")  # Stacked, these have two axes too.
     return not is_vector and len(getattr(visit.node.get_value(), "shape", ())) > 1

@@ -15,6 +15,7 @@ from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.placement import is_concrete
 from jax_nvfp4.nnx._layers import SWAPPABLE, DenseExperts, install, is_quantized, param_of, required_layout
 from jax_nvfp4.nnx._param import QUANTIZE_X, PackedParam, QuantizeX
+from jax_nvfp4.nnx._parts import part_adapters
 from jax_nvfp4.nnx._survey import Parameter, survey
 
 
@@ -76,7 +77,7 @@ def get_weight(layer: nnx.Module) -> NVFP4Array:
     if not is_quantized(layer):
         raise ValueError(f"This {type(layer).__name__} holds no NVFP4 weight.")
     param = param_of(layer)
-    if param.lora_a is not None:
+    if param.lora_a is not None or part_adapters(layer):
         raise ValueError("The layer has a LoRA adapter, which its weight leaves out. Call merge_lora first.")
     return param.weight
 

@@ -1,0 +1,63 @@
+"""Decides which layers, and which parts of joined layers, `add_lora` adapts."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from flax import nnx
+
+from jax_nvfp4._swap.patterns import Pattern, Patterns, Selection, matches
+from jax_nvfp4.nnx._layers import DenseExperts
+from jax_nvfp4.nnx._param import PackedParam
+from jax_nvfp4.nnx._parts import parts_of
+from jax_nvfp4.nnx._survey import Parameter, survey
+
+
+def lora_targets(model: Any, include: Patterns, exclude: Patterns) -> dict[Parameter, dict[str, range]]:
+    """Returns the selected weights, each with the outputs of its selected parts, or none if it is whole."""
+    parameters = survey(model)
+    paths = [path for p in parameters for paths in (p.paths, *_part_paths(p).values()) for path in paths]
+    prefix = getattr(model, "checkpoint_prefix", "")
+    selection = Selection.of(_without_prefix(include, prefix), _without_prefix(exclude, prefix), paths)
+    packed = (p for p in parameters if isinstance(p.holder, PackedParam))
+    selected = {p: parts for p in packed if (parts := _selected_parts(p, selection)) is not None}
+    if not selected:
+        raise ValueError("No NVFP4 layer is selected. Call quantize_model first.")
+    targets = {
+        p: parts
+        for p, parts in selected.items()
+        if p.layers and not any(isinstance(layer, nnx.Embed | DenseExperts) for layer in p.layers)
+    }
+    if not targets:
+        raise ValueError("Only embeddings, experts and raw parameters are selected, which take no adapter.")
+    return targets
+
+
+def _without_prefix(patterns: Patterns, prefix: str) -> Any:
+    if isinstance(patterns, str):
+        return patterns.removeprefix(prefix)
+    return [_without_prefix(p, prefix) for p in patterns] if isinstance(patterns, Iterable) else patterns
+
+
+def _part_paths(parameter: Parameter) -> dict[str, list[str]]:
+    """Returns the paths that each part would have as a layer of its own."""
+    names = parts_of(parameter.layers[0]) if parameter.layers else ()
+    parents = ["".join(path.rpartition(".")[:2]) for path in parameter.paths]
+    return {name: [parent + name for parent in parents] for name in names}
+
+
+def _selected_parts(parameter: Parameter, selection: Selection) -> dict[str, range] | None:
+    """Returns `None` if nothing of the weight is selected, and no parts if it is selected whole."""
+    paths = _part_paths(parameter)
+    if not paths:
+        return None if selection.reason_to_skip(parameter.paths) else {}
+
+    def named_by(pattern: Pattern) -> set[str]:
+        # Parts come first, since a regex for `v_proj` is found in `qkv_proj` too.
+        names = {name for name in paths if matches(pattern, paths[name])}
+        return names or (set(paths) if matches(pattern, parameter.paths) else set())
+
+    included = [set(paths)] if selection.include is None else list(map(named_by, selection.include))
+    names = set().union(*included).difference(*map(named_by, selection.exclude))
+    if names == paths.keys() and names in included:
+        return {}
+    return {name: outputs for name, outputs in parts_of(parameter.layers[0]).items() if name in names} or None
