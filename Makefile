@@ -44,7 +44,7 @@ $(VENV)/installed: $(BUILD_INPUTS)
 
 $(VENV)-torch/installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --no-compile torch==2.13.0 transformers==5.27.1 compressed-tensors==0.21.0 accelerate
+	$(@D)/bin/pip install --no-compile torch==2.13.0 transformers==5.27.1 compressed-tensors==0.21.0 peft==0.22.0 accelerate
 	$(@D)/bin/pip install --no-compile --upgrade --target $(@D)/transformers4 transformers==4.57.6
 	touch $@
 

@@ -24,9 +24,7 @@ def replacing(path: Location, companions: Companions, *, overwrite: bool) -> Ite
 
     Whatever can be known to stop that raises before the block runs.
     """
-    target = Path(os.path.realpath(Path(path).expanduser()))
-    if os.path.lexists(target) and not target.is_dir():
-        raise FileExistsError(f"{target} exists and is not a folder, so it is never replaced")
+    target = resolve_folder(path)
     with staged(target) as staging:
         _check(target, companions or {}, overwrite)
         for name, source in (companions or {}).items():
@@ -40,6 +38,21 @@ def replacing(path: Location, companions: Companions, *, overwrite: bool) -> Ite
         outdated = set() if companions is None else outdated_companions(target, {*companions})
         old = {CONFIG, QUANT_CONFIG, INDEX, *weights, *outdated}
         staging.commit([name for name in old if _is_inside(target, name) and os.path.lexists(target / name)])
+
+
+def resolve_folder(path: Location) -> Path:
+    """Returns the real path of a folder to write. Raises if something else is there."""
+    target = Path(os.path.realpath(Path(path).expanduser()))
+    if os.path.lexists(target) and not target.is_dir():
+        raise FileExistsError(f"{target} exists and is not a folder, so it is never replaced")
+    return target
+
+
+def check_replaceable(path: Location, companions: Companions, *, overwrite: bool) -> None:
+    """Raises what `replacing` would before its block, for a caller whose work comes first."""
+    target = resolve_folder(path)
+    with staged(target):
+        _check(target, companions or {}, overwrite)
 
 
 def check_source_survives(source: Path, path: Location) -> None:

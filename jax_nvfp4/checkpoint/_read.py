@@ -1,5 +1,6 @@
 """Opening a checkpoint and streaming its tensors to devices."""
 
+import copy
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -75,6 +76,12 @@ class Checkpoint(Mapping[str, Tensor]):
         if self._experts_apart:
             tensors = with_experts_apart(tensors, self.config, lambda module: not is_auxiliary(module))
         return {name: tensors[name] for name in sorted(tensors, key=_natural_order)}
+
+    def with_content(self, tensors: dict[str, Tensor], config: dict[str, Any]) -> "Checkpoint":
+        """Returns a view of the folder that has these tensors and this config."""
+        view = copy.copy(self)
+        view._tensors, view.config = tensors, config
+        return view
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[name]

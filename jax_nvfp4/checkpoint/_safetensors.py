@@ -162,8 +162,9 @@ class _Spooled(NamedTuple):
 class FileWriter:
     """Writes one file. The header comes first but is known last, so the tensors wait in a temporary file."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, metadata: dict[str, str] | None = None) -> None:
         self.file = file
+        self._metadata = {"format": "pt", **(metadata or {})}
         self.nbytes = 0
         self._spool = tempfile.TemporaryFile(dir=file.parent)  # noqa: SIM115 - closed by close()
         self._tensors: list[_Spooled] = []
@@ -178,7 +179,7 @@ class FileWriter:
     def finish(self) -> None:
         # Widest first keeps every tensor aligned, which readers that map the file need.
         tensors = sorted(self._tensors, key=lambda tensor: -tensor.dtype.itemsize)
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        header: dict[str, Any] = {"__metadata__": self._metadata}
         end = 0
         for tensor in tensors:
             header[tensor.name] = {

@@ -10,6 +10,7 @@ from jax_nvfp4.checkpoint._write import FORMATS
 
 DEFAULT_WINDOW = 512
 _MODEL = "a folder, or a Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct[@revision]"
+_ADAPTER = "a LoRA adapter in PEFT's format: a folder or a Hugging Face name"
 _DTYPES = [dtype.name for dtype in FLOAT_DTYPES]
 
 
@@ -28,6 +29,7 @@ def _gigabytes(text: str) -> int:
 
 def _add_generation_options(add: Callable[..., object]) -> None:
     add("model", metavar="MODEL", help=_MODEL)
+    add("--adapter", metavar="ADAPTER", help=_ADAPTER)
     add("--system", metavar="TEXT", help="a system message")
     add("--max-new-tokens", type=_count, default=256, metavar="N", help="default: %(default)s")
     add("--stop", action="append", default=[], metavar="TEXT", help="end the answer before this; repeatable")
@@ -66,6 +68,7 @@ def parser() -> argparse.ArgumentParser:
     add = command("quantize", "write a dense model as an NVFP4 folder").add_argument
     add("model", metavar="MODEL", help=_MODEL)
     add("out", metavar="OUT", type=Path, help="the folder to write")
+    add("--adapter", metavar="ADAPTER", help=f"{_ADAPTER}. It is merged, and MODEL may be in NVFP4 already")
     add("--format", choices=tuple(FORMATS), default="modelopt", help="default: %(default)s")
     add("--method", choices=METHODS, default="mse", help="default: %(default)s")
     add("--calibration", type=Path, metavar="FILE", help="UTF-8 text like the model's use; turns on GPTQ")
@@ -87,6 +90,7 @@ def parser() -> argparse.ArgumentParser:
     add = command("perplexity", "measure perplexity, and KL divergence from a reference model").add_argument
     add("model", metavar="MODEL", help=_MODEL)
     add("--text", type=Path, required=True, metavar="FILE", help="UTF-8 text")
+    add("--adapter", metavar="ADAPTER", help=f"{_ADAPTER}. The reference runs without it")
     add("--reference", metavar="MODEL", help="usually the unquantized model")
     add("--window", type=_count, metavar="TOKENS", help=f"default: {DEFAULT_WINDOW}, or the context if less")
     add("--max-windows", type=_count, metavar="N", help="read only the first N windows")

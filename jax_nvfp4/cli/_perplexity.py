@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> int:
     if len(tokens) < 2:
         raise ValueError(f"{options.text} holds {len(tokens)} tokens, and a prediction needs 2")
     dtype = options.dtype or ("float32" if jax.default_backend() == "cpu" else None)
-    model = models.load(options.model, dtype=dtype)
+    model = models.load(options.model, adapter=options.adapter, dtype=dtype)
     reference = None if options.reference is None else models.load(options.reference, dtype=dtype)
     context = min(decoder.config.context_length for decoder in (model, reference) if decoder is not None)
     if options.window is not None and options.window > context:

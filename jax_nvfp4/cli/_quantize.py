@@ -28,6 +28,7 @@ def run(options: argparse.Namespace) -> int:
         report = models.quantize_checkpoint(
             options.model,
             options.out,
+            adapter=options.adapter,
             format=options.format,
             method=options.method,
             calibration=calibration,

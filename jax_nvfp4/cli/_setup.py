@@ -78,7 +78,7 @@ def _checkpoint_defaults(model: str) -> dict[str, Any]:
 
 def load_model(options: argparse.Namespace) -> models.Decoder:
     remark(f"Loading {options.model} on {jax.devices()[0].device_kind}")
-    return models.load(options.model, dtype=options.dtype)
+    return models.load(options.model, adapter=options.adapter, dtype=options.dtype)
 
 
 def packed_params(model: models.Decoder) -> list[tuple[tuple[object, ...], PackedParam]]:

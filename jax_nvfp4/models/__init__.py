@@ -9,6 +9,7 @@ from jax_nvfp4.models._generate import generate, stream
 from jax_nvfp4.models._load import load
 from jax_nvfp4.models._perplexity import Evaluation, evaluate
 from jax_nvfp4.models._save import save
+from jax_nvfp4.models._save_adapter import save_adapter
 from jax_nvfp4.models._tokenizer import Tokenizer
 
 __all__ = [
@@ -24,5 +25,6 @@ __all__ = [
     "load",
     "quantize_checkpoint",
     "save",
+    "save_adapter",
     "stream",
 ]

@@ -23,6 +23,12 @@ from jax_nvfp4.models._step import Step
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _MAX_LAYERS = 4096
+# The prefix of the text model's tensors and the head's name: alone, and in both generations of wrappers.
+NAMINGS = (
+    ("model.", "lm_head"),
+    ("model.language_model.", "lm_head"),
+    ("language_model.model.", "language_model.lm_head"),
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +46,8 @@ class Config:
         prefix: What the checkpoint's names of the text model's tensors start with.
         head_name: The checkpoint's name of the head.
         origin: What `save` needs of the checkpoint that the model was loaded from.
+        fingerprint: Identifies that checkpoint, dense or quantized, for the adapters that are made for it.
+        adapter_tensors: The names of the tensors that a loaded adapter replaced.
     """
 
     # The values of `model_type` and of `architectures` that the family runs.
@@ -84,6 +92,8 @@ class Config:
     prefix: str = "model."
     head_name: str = "lm_head"
     origin: Origin | None = dataclasses.field(default=None, repr=False)
+    fingerprint: str | None = dataclasses.field(default=None, repr=False)
+    adapter_tensors: tuple[str, ...] = dataclasses.field(default=(), repr=False)
 
     @staticmethod
     def from_dict(config: Mapping[str, Any], origin: object = "config") -> "Config":

@@ -1,9 +1,8 @@
 """Quantizes a dense checkpoint into an NVFP4 one."""
 
-import functools
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -11,39 +10,35 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_nvfp4._format import specification
-from jax_nvfp4._format.array import BLOCK_SIZE, NVFP4Array
+from jax_nvfp4._format.array import BLOCK_SIZE
 from jax_nvfp4._format.validation import check_option
-from jax_nvfp4._ops.quantize import quantize
 from jax_nvfp4._progress import progress_bar, progress_callback
-from jax_nvfp4._swap.layout import Layout
 from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.report import LayerReport, Report
 from jax_nvfp4.checkpoint import CheckpointError
 from jax_nvfp4.checkpoint._choose import Choice, choose
 from jax_nvfp4.checkpoint._companions import companions_of
-from jax_nvfp4.checkpoint._destination import check_source_survives, replacing
-from jax_nvfp4.checkpoint._encode import input_scale_name
+from jax_nvfp4.checkpoint._destination import check_replaceable, check_source_survives, replacing
 from jax_nvfp4.checkpoint._engines import layer_of
 from jax_nvfp4.checkpoint._folder import CONFIG, Location
 from jax_nvfp4.checkpoint._read import Checkpoint
-from jax_nvfp4.checkpoint._tensors import Tensor
+from jax_nvfp4.checkpoint._tensors import NVFP4Weight
 from jax_nvfp4.checkpoint._write import FORMATS, MAX_SHARD_BYTES, check_space, write_model
+from jax_nvfp4.models._adapter import Adapter
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._families import FAMILIES
-from jax_nvfp4.models._load import load, slots_of_decoder
-from jax_nvfp4.models._merged import reaching, read_base_scales, with_base_scales
-from jax_nvfp4.models._save import packed_tensors
-from jax_nvfp4.nnx import PackedParam, quantize_model
-from jax_nvfp4.nnx._merging import pack_merged
-
-# Rows are quantized this many values at a time, which bounds the working memory.
-_VALUES_PER_STEP = 2**23
+from jax_nvfp4.models._load import load, load_from, read_config, slots_of_decoder
+from jax_nvfp4.models._merged import read_base_scales, with_base_scales
+from jax_nvfp4.models._save import packed_tensors, save
+from jax_nvfp4.models._streaming import quantized_tensors
+from jax_nvfp4.nnx import PackedParam, merge_lora, quantize_model
 
 
 def quantize_checkpoint(
     path_or_repo: Location,
     out: Location,
     *,
+    adapter: Location | None = None,
     format: str = "modelopt",
     method: str = "mse",
     calibration: Iterable[Any] | None = None,
@@ -62,6 +57,7 @@ def quantize_checkpoint(
     Args:
         path_or_repo: A folder or a Hugging Face name.
         out: The folder to write.
+        adapter: A PEFT folder or Hugging Face name, to merge. With one, the model may be in NVFP4 already.
         format: "modelopt" or "compressed-tensors".
         method: "mse" or "absmax".
         calibration: Batches of token ids, for `quantize_model`. The model is then loaded whole.
@@ -87,7 +83,22 @@ def quantize_checkpoint(
             calibration, Config.from_dict(checkpoint.config, checkpoint.folder / CONFIG)
         )
     check_source_survives(checkpoint.folder, out)
-    bases = read_base_scales(checkpoint)
+    bases, opened = read_base_scales(checkpoint), None
+    if adapter is not None:
+        opened = Adapter.open(adapter, checkpoint, read_config(checkpoint))
+        if opened.unused:
+            raise opened.unused[0].error("is outside the language model, where no adapter can be merged")
+        if any(isinstance(tensor, NVFP4Weight) for tensor in checkpoint.values()):
+            if calibration is not None or exclude is not None or head:
+                raise ValueError(
+                    f"{checkpoint.folder} is in NVFP4, so calibration, exclude and head do not apply."
+                )
+            check_replaceable(out, companions_of(checkpoint.location), overwrite=overwrite)
+            model = load(checkpoint.location, adapter=adapter, progress=progress)
+            report = merge_lora(model, method=method)
+            save(model, out, format=format, max_shard_bytes=max_shard_bytes, overwrite=overwrite)
+            return report
+        checkpoint = opened.apply(checkpoint, merge=True)
 
     with replacing(out, companions_of(checkpoint.location), overwrite=overwrite) as folder:
         family = FAMILIES.get(str(checkpoint.config.get("model_type")))
@@ -96,10 +107,12 @@ def quantize_checkpoint(
         check_space(folder, report.bytes_after, max_shard_bytes)
         calibrated: dict[str, Any] = {}
         if calibration is not None:
-            report, calibrated = _calibrate(checkpoint, choice, calibration, method, quantize_x, progress)
+            source = Checkpoint(checkpoint.location, experts_apart=True)
+            source = opened.apply(source, merge=True) if opened else source
+            report, calibrated = _calibrate(source, choice, calibration, method, quantize_x, progress)
         total = sum(tensor.nbytes for tensor in choice.tensors.values())
         with progress_bar("Quantizing", total, "B", enabled=progress) as bar:
-            tensors = _stream(choice, calibrated, bases, method, bar.update)
+            tensors = quantized_tensors(choice, calibrated, bases, method, bar.update)
             still_dense = {name: scale for name, scale in bases.items() if choice.left_dense.get(name)}
             write_model(
                 folder, tensors, with_base_scales(checkpoint.config, still_dense), format, max_shard_bytes
@@ -139,7 +152,7 @@ def _calibrate(
     """Runs the model on `batches`, and returns the chosen layers' tensors as GPTQ quantizes them."""
     # A CPU computes in float32 anyway, and is quicker when it need not convert.
     dtype = jnp.float32 if jax.default_backend() == "cpu" else None
-    model, chosen = load(checkpoint.location, dtype=dtype, progress=progress), set(choice.packed)
+    model, chosen = load_from(checkpoint, dtype, None, None, progress), set(choice.packed)
     paths = [
         slot.path.rpartition(".")[0] for slot in slots_of_decoder(model) if chosen.issuperset(slot.names)
     ]
@@ -148,69 +161,3 @@ def _calibrate(
         report = quantize_model(model, include=include, method=method, calibration=batches, progress=advance)
     packed = (slot for slot in slots_of_decoder(model) if isinstance(slot.holder, PackedParam))
     return report, dict(pair for slot in packed for pair in packed_tensors(slot, quantize_x))
-
-
-def _stream(
-    choice: Choice,
-    calibrated: dict[str, Any],
-    bases: dict[str, float],
-    method: str,
-    advance: Callable[[int], Any],
-) -> Iterator[tuple[str, Any]]:
-    """Yields every tensor, with the chosen ones quantized.
-
-    `bases` is what `read_base_scales` gives, and `advance` is told the bytes consumed.
-    """
-    chosen = set(choice.packed)
-    # Scales that an earlier quantization left behind would make engines quantize activations.
-    stale = set(map(input_scale_name, chosen))
-
-    @functools.cache
-    def largest_magnitude(name: str) -> np.float32:
-        tensor = choice.tensors[name]
-        largest = np.max([np.abs(rows.astype(np.float32)).max() for rows in _in_steps(tensor)])
-        if not np.isfinite(largest):
-            raise tensor.stored.error("holds a NaN or an infinity")
-        return largest
-
-    def quantized(name: str, scale: Any) -> NVFP4Array:
-        tensor = choice.tensors[name]
-        if name in bases and len(tensor.shape) == 2:
-            layout = Layout(tensor.shape, contracting=(1,))
-            if merged := pack_merged(jnp.asarray(tensor.read(None)), layout, scale, method):
-                return jax.device_get(merged[0])
-        parts = [
-            jax.device_get(quantize(rows, axis=-1, method=method, scale=scale)) for rows in _in_steps(tensor)
-        ]
-        weight = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
-        if len(tensor.shape) == 2:
-            return weight
-        return jax.tree.map(lambda leaf: leaf.reshape(tensor.shape[0], -1, *leaf.shape[1:]), weight).T
-
-    for name, tensor in choice.tensors.items():
-        if name in chosen and name not in calibrated:
-            # A layer that the decoder never runs takes the scales of one that engines join it with.
-            if sibling := next((other for other in choice.joined(name) if other in calibrated), None):
-                scale = calibrated[sibling].scale_bits[0].view(np.float32)
-                if input_scale_name(sibling) in calibrated:
-                    yield input_scale_name(name), calibrated[input_scale_name(sibling)]
-            else:
-                largest = max(map(largest_magnitude, choice.joined(name)))
-                if base := max(bases.get(other, 0) for other in choice.joined(name)):
-                    scale = reaching(base, float(largest))
-                else:
-                    scale = specification.second_level_scale(largest, method)
-            yield name, quantized(name, scale)
-        elif name not in calibrated and name not in stale:
-            yield name, tensor.read(None)
-        advance(tensor.nbytes)
-    yield from calibrated.items()
-
-
-def _in_steps(tensor: Tensor) -> Iterator[np.ndarray]:
-    """Reads a matrix `[N, K]`, or each expert of a stack `[E, K, N]` in turn, as runs of rows `[n, K]`."""
-    is_stack = len(tensor.shape) == 3
-    for i in range(tensor.shape[0] if is_stack else 1):
-        matrix: Any = tensor.stored.rows(range(i, i + 1)).read()[0].T if is_stack else tensor.read(None)
-        rows = max(1, _VALUES_PER_STEP // matrix.shape[1])
-        yield from (matrix[start : start + rows] for start in range(0, len(matrix), rows))

@@ -15,25 +15,20 @@ from jax_nvfp4.checkpoint._folder import CONFIG, Location, read_json
 from jax_nvfp4.checkpoint._origin import Origin
 from jax_nvfp4.checkpoint._read import Checkpoint
 from jax_nvfp4.checkpoint._tensors import NVFP4Weight
+from jax_nvfp4.models._adapter import Adapter, fingerprint
 from jax_nvfp4.models._builder import Projections
-from jax_nvfp4.models._config import Config
+from jax_nvfp4.models._config import NAMINGS, Config
 from jax_nvfp4.models._decoder import Decoder
 from jax_nvfp4.models._fields import Fields
 from jax_nvfp4.models._fill import fill_from
 from jax_nvfp4.models._merged import note_base_scales, read_base_scales
 from jax_nvfp4.models._slots import Slot, Source, slots_of
 
-# The prefix of the text model's tensors and the head's name: alone, and in both generations of wrappers.
-_NAMINGS = (
-    ("model.", "lm_head"),
-    ("model.language_model.", "lm_head"),
-    ("language_model.model.", "language_model.lm_head"),
-)
-
 
 def load(
     path_or_repo: Location,
     *,
+    adapter: Location | None = None,
     dtype: DTypeLike | None = None,
     fuse: bool | None = None,
     mesh: Mesh | None = None,
@@ -43,6 +38,8 @@ def load(
 
     Args:
         path_or_repo: A folder, or a Hugging Face name such as `"owner/model"`.
+        adapter: A PEFT folder or Hugging Face name. Its LoRA adapters stay apart from the weights, so they
+            can be trained further or merged.
         dtype: The dtype of activations and dense weights. By default the config's.
         fuse: Whether q/k/v and gate/up become single layers where they are stored alike, which is faster.
             By default they do, except on a mesh, where splitting their result would need communication.
@@ -50,11 +47,28 @@ def load(
         progress: Whether to show a progress bar.
 
     Raises:
-        CheckpointError: A file is damaged, or asks for something that is not implemented.
+        CheckpointError: A file is damaged, or asks for something that is not implemented, or the adapter
+            was made for another model.
     """
     checkpoint = Checkpoint(path_or_repo, experts_apart=True)
-    dtype = checkpoint.dtype if dtype is None else float_dtype("dtype", dtype)
-    config = _read_config(checkpoint)
+    dtype = None if dtype is None else float_dtype("dtype", dtype)
+    if adapter is None:
+        return load_from(checkpoint, dtype, fuse, mesh, progress)
+    opened = Adapter.open(adapter, checkpoint, read_config(checkpoint))
+    model = load_from(opened.apply(checkpoint, merge=False), dtype, fuse, mesh, progress)
+    model.config = dataclasses.replace(
+        model.config, fingerprint=opened.config.fingerprint, adapter_tensors=tuple(opened.replacements)
+    )
+    with jax.transfer_guard_host_to_device("allow"):
+        opened.attach_to(slots_of_decoder(model))
+    return model
+
+
+def load_from(
+    checkpoint: Checkpoint, dtype: Any, fuse: bool | None, mesh: Mesh | None, progress: bool
+) -> Decoder:
+    """Does the work of `load`, on an open checkpoint whose experts are apart."""
+    dtype, config = checkpoint.dtype if dtype is None else dtype, read_config(checkpoint)
     embedding, head = f"{config.prefix}embed_tokens.weight", f"{config.head_name}.weight"
     duplicate_head = config.tied_head and _is_same_tensor(checkpoint, embedding, head)
     only_head = config.tied_head and head in checkpoint and embedding not in checkpoint
@@ -92,18 +106,21 @@ def slots_of_decoder(model: Decoder) -> list[Slot]:
     return slots
 
 
-def _read_config(checkpoint: Checkpoint) -> Config:
+def read_config(checkpoint: Checkpoint) -> Config:
     if not checkpoint.config:
         raise CheckpointError(f"{checkpoint.folder / CONFIG} is missing or empty")
     config = Config.from_dict(checkpoint.config, checkpoint.folder / CONFIG)
-    for prefix, head_name in _NAMINGS:
+    for prefix, head_name in NAMINGS:
         if f"{prefix}norm.weight" in checkpoint:
             config = dataclasses.replace(config, prefix=prefix, head_name=head_name)
     _check_counts(config, checkpoint)
     file = checkpoint.folder / "generation_config.json"
     stop_tokens = dict.fromkeys(Fields(read_json(file), file).indices("eos_token_id") + config.stop_tokens)
     return dataclasses.replace(
-        config, stop_tokens=tuple(stop_tokens), origin=Origin.of(checkpoint, config.ignores)
+        config,
+        stop_tokens=tuple(stop_tokens),
+        origin=Origin.of(checkpoint, config.ignores),
+        fingerprint=fingerprint(checkpoint, config),
     )
 
 

@@ -18,6 +18,9 @@ from jax_nvfp4.models._slots import Slot
 from jax_nvfp4.nnx import PackedParam
 from jax_nvfp4.nnx._survey import BASE_SCALES
 
+# Code 6 under block scale 448, and some saturation: a little less than makes a merge double the scale itself.
+_REACH = 6.25 * 448
+
 
 def read_base_scales(checkpoint: Checkpoint) -> dict[str, float]:
     """Returns the scale of each merged weight's base, by the weight's name."""
@@ -53,7 +56,7 @@ def note_base_scales(slots: Iterable[Slot], scales: Mapping[str, float]) -> None
 
 def reaching(scale: float, largest: float) -> np.float32:
     """Doubles a second-level scale, which keeps its grid, until it can represent `largest`."""
-    return np.float32(math.ldexp(scale, max(0, math.frexp(largest / (6 * 448 * scale))[1])))
+    return np.float32(math.ldexp(scale, max(0, math.frexp(largest / (_REACH * scale))[1])))
 
 
 def _is_dense_kernel(slot: Slot) -> bool:

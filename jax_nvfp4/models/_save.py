@@ -66,7 +66,10 @@ def save(
     check_option("quantize_x", quantize_x, (None, False, True))
     dtype = model.dtype if dtype is None else float_dtype("dtype", dtype)
     if jax.tree.leaves(nnx.state(model, nnx.LoRAParam)):
-        raise ValueError("The model has LoRA adapters, which this format cannot hold. Call merge_lora first.")
+        raise ValueError(
+            "The model has LoRA adapters, which this format cannot hold. Call merge_lora first, "
+            "or save_adapter."
+        )
     config, slots = model.config, slots_of_decoder(model)
     origin = config.origin
     if origin is not None and loaded_from is not None:
@@ -88,7 +91,7 @@ def save(
                 yield from packed_tensors(slot, stores_input_scale(slot))
             else:
                 stored = dtype if slot.dtype == model.dtype else slot.dtype
-                yield from _fp8_tensors(slot, reopened) or _apart(slot, _dense_value(slot, stored), {})
+                yield from _fp8_tensors(slot, reopened) or dense_tensors(slot, stored)
         if origin is not None:
             yield from origin.unused_tensors(reopened, config.ignores)
 
@@ -109,12 +112,17 @@ def packed_tensors(slot: Slot, with_input_scale: bool) -> Iterator[tuple[str, An
     return _apart(slot, jax.device_get(without_swizzle(get_weight(slot.layers[0]))), scales)
 
 
+def dense_tensors(slot: Slot, dtype: np.dtype) -> Iterator[tuple[str, Any]]:
+    """Yields the tensors of a dense variable under their names in a checkpoint."""
+    return _apart(slot, _dense_value(slot, dtype), {})
+
+
 def _fp8_tensors(slot: Slot, reopened: Mapping[str, Tensor]) -> list[tuple[str, Any]]:
     """Returns a dense layer's tensors as the checkpoint has them in FP8, or none if it has changed."""
     if not all(isinstance(reopened.get(name), FP8Weight) for name in slot.names):
         return []
     tensors: list[tuple[str, Any]] = []
-    for name, value in _apart(slot, _dense_value(slot, slot.dtype), {}):
+    for name, value in dense_tensors(slot, slot.dtype):
         matrix = cast(FP8Weight, reopened[name]).read_packed()
         if not np.array_equal(matrix.to_float32().astype(slot.dtype), value):
             return []
