@@ -1,13 +1,20 @@
 """The scripts in examples/ and the Python in the manual all run."""
 
+import itertools
+import json
 import os
 import re
+import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import decoders
 import folders
 import pytest
+
+from jax_nvfp4 import models
 
 ROOT = Path(__file__).parents[2]
 PAGES = [
@@ -37,6 +44,39 @@ def test_tensor_parallel():
 def test_expert_parallel():
     output = run("expert_parallel.py")
     assert "on 4 devices" in output and float(output.split()[-1]) < 1e-5
+
+
+def test_chat_fine_tuning_learns_and_resumes(tmp_path, monkeypatch, capsys):
+    base = tmp_path / "base"
+    models.save(decoders.random_decoder(num_hidden_layers=1, vocab_size=256), base)
+    folders.add_tokenizer(base)
+    (base / "chat_template.jinja").write_text(
+        "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}{% endfor %}"
+        "{{ '<a>' * add_generation_prompt }}"
+    )
+    chats = [
+        [{"role": role, "content": text} for role, text in (("user", f"{i}?"), ("assistant", "Yes"))] * 2
+        for i in range(6)
+    ]
+    (tmp_path / "chats").write_text("".join(f"{json.dumps({'messages': chat})}\n" for chat in chats))
+
+    def train(*options):
+        arguments = [tmp_path / "chats", tmp_path / "run", "--model", base, "--targets", "v_proj", *options]
+        monkeypatch.setattr(sys, "argv", ["", *map(str, arguments), "--steps=4", "--save-every=2"])
+        return runpy.run_path(str(ROOT / "examples" / "chat_finetune.py"))
+
+    ids, written = train()["held_out"][0]
+    assert models.Tokenizer(base).decode(itertools.compress(ids, written)) == "YesYes"
+    losses = re.findall("held-out loss (.*)", capsys.readouterr().out)
+    assert float(losses[-1]) < float(losses[0])
+    unbroken = folders.files_in(tmp_path / "run" / "adapter")
+    for unfinished in ("adapter", "checkpoints/4"):
+        shutil.rmtree(tmp_path / "run" / unfinished)
+    train()
+    assert re.findall("held-out loss (.*)", capsys.readouterr().out) == losses[1:]
+    assert folders.files_in(tmp_path / "run" / "adapter") == unbroken
+    with pytest.raises(SystemExit, match=r"other settings \(learning_rate\)"):
+        train("--learning-rate=1")
 
 
 @pytest.mark.download
