@@ -15,7 +15,7 @@ from jax_nvfp4._swap.conversion import pack, place
 from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.packed import is_packed, packed_like
 from jax_nvfp4._swap.patterns import Patterns, Selection
-from jax_nvfp4._swap.report import LayerReport, Report, nothing_packed
+from jax_nvfp4._swap.report import NOT_CALIBRATED, LayerReport, Report, nothing_packed
 from jax_nvfp4._swap.weights import Weight, find_weights
 
 
@@ -83,7 +83,7 @@ def quantize_params(
             done[key] = place(outcome.weight, dense, layout), outcome.report_fields(method)
         elif key not in done:
             matrices, error = pack(weight.name, dense, layout, method, weight.uses.narrowed)
-            why = "calibration never reached it" if note else ""
+            why = NOT_CALIBRATED if note else ""
             done[key] = matrices, {"method": method, "error": error, "note": why}
         matrices, fields = done[key]
         arrays[weight.position] = packed_like(dense, matrices, layout)

@@ -9,6 +9,8 @@ import jax
 
 _REASONS_SHOWN = 20
 
+NOT_CALIBRATED = "calibration never reached it as a whole matrix outside shard_map"
+
 
 @dataclasses.dataclass(frozen=True)
 class LayerReport:

@@ -19,7 +19,7 @@ from jax_nvfp4._swap.conversion import pack, place
 from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.packed import is_packed
 from jax_nvfp4._swap.patterns import Patterns, Selection
-from jax_nvfp4._swap.report import LayerReport, Report, nothing_packed
+from jax_nvfp4._swap.report import NOT_CALIBRATED, LayerReport, Report, nothing_packed
 from jax_nvfp4._swap.rewrite.uses import Uses
 from jax_nvfp4._swap.weights import Weight, find_weights, reason_to_keep_dense
 from jax_nvfp4.linen._module import dense_module, plan_of, swapped_module
@@ -118,7 +118,7 @@ def quantize_model(
             )
         else:
             matrices, error = pack(name_of(path), weight.array, layout, method, weight.uses.narrowed)
-            facts = {"method": method, "error": error, "note": note and "calibration never reached it"}
+            facts = {"method": method, "error": error, "note": note and NOT_CALIBRATED}
         swaps[path] = Swap.of(params[path], layout, matrices, weight.uses.narrowed)
         packed[path] = leaves_of(matrices, params[path], layout)
         lines[path] = dataclasses.replace(lines[path], bytes_after=matrices.nbytes, **facts)

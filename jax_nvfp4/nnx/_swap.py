@@ -16,7 +16,7 @@ from jax_nvfp4._swap.calibration.layer import Outcome
 from jax_nvfp4._swap.conversion import convert, for_power_of_two_scales, largest_magnitudes
 from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns, Selection
-from jax_nvfp4._swap.report import LayerReport, Report, nothing_packed, tree_bytes
+from jax_nvfp4._swap.report import NOT_CALIBRATED, LayerReport, Report, nothing_packed, tree_bytes
 from jax_nvfp4.nnx._calibrate import calibrate_stock_layers
 from jax_nvfp4.nnx._merging import pack_merged
 from jax_nvfp4.nnx._param import QUANTIZE_X, PackedParam, QuantizeX
@@ -113,7 +113,7 @@ def quantize_model(
         outcome = outcomes.pop(parameter, None)
         facts = _pack(parameter, method, largest[parameter], outcome)
         if outcome is None:
-            facts["note"] = note and "calibration never reached it"
+            facts["note"] = note and NOT_CALIBRATED
             if progress:
                 progress(next(finished), len(chosen), parameter.path)
         if parameter.raw_layout:
