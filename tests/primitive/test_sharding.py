@@ -87,8 +87,9 @@ def test_a_split_of_k_under_vmap_over_the_bias_or_the_weight(kind):
     _, y = compiled(mesh, jax.vmap(nvfp4.matmul, (None, None, 0)), x, place(W, mesh, "model"), biases)
     assert error(y, X @ dense(W) + biases[:, None]) < 1e-6
     program, y = compiled(mesh, jax.vmap(nvfp4.matmul, (None, 0)), x, place(stack, mesh, "data", "model"))
-    assert names_of(program) == ["all-reduce"]
     assert error(y, X @ dense(stack)) < 1e-6
+    if kind != "explicit" or jax.__version_info__ >= (0, 11, 2):  # Older ones gather a mapped Explicit axis.
+        assert names_of(program) == ["all-reduce"]
 
 
 @each_kind
