@@ -16,6 +16,16 @@ def mesh_axes(entry: Any) -> tuple[Any, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
+def shard_count(mesh: Any, entry: Any) -> int:
+    """Into how many shards one entry of a `PartitionSpec` splits its axis."""
+    return math.prod(mesh.shape[axis] for axis in mesh_axes(entry))
+
+
+def padded_spec(spec: Sequence[Any], ndim: int) -> tuple[Any, ...]:
+    """A `PartitionSpec`'s entries, or axis names, with `None` for the axes that they leave out."""
+    return (*spec, *[None] * (ndim - len(spec)))
+
+
 def partition_spec(w: NVFP4Array, spec: PartitionSpec | NamedSharding) -> Any:
     """Turns the sharding that the dense `w` would have into a tree like `w`, with one for each leaf.
 
@@ -39,7 +49,7 @@ def partition_spec(w: NVFP4Array, spec: PartitionSpec | NamedSharding) -> Any:
     along_k = entries.pop(w.axis)
 
     if isinstance(spec, NamedSharding):
-        k, parts = w.shape[w.axis], math.prod(spec.mesh.shape[axis] for axis in mesh_axes(along_k))
+        k, parts = w.shape[w.axis], shard_count(spec.mesh, along_k)
         if parts > 1 and k % (parts * BLOCK_SIZE):
             raise ValueError(
                 f"Splitting K = {k} into {parts} parts would cut a block of {BLOCK_SIZE}. "
@@ -64,5 +74,5 @@ def partition_spec(w: NVFP4Array, spec: PartitionSpec | NamedSharding) -> Any:
 
 def swizzled_spec(rows: int, entries: Sequence[Any], mesh: Any) -> PartitionSpec:
     """That of prepacked scales, given the entries for `[..., N]`. They split only into whole tiles."""
-    parts = math.prod(mesh.shape[axis] for axis in mesh_axes(entries[-1])) if mesh else 1
+    parts = shard_count(mesh, entries[-1]) if mesh else 1
     return PartitionSpec(*entries[:-1], None if rows % (TILE_ROWS * parts) else entries[-1], None)

@@ -7,7 +7,7 @@ rank. Every result has them all, and an operand has any subset.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -173,14 +173,10 @@ def max_k_shards(k: Any) -> int:
 
 def same_variance(tree: Any) -> Any:
     """Inside `shard_map`, marks every array as varying over the mesh axes that any of them does."""
+    union = {name for array in jax.tree.leaves(tree) for name in jax.typeof(array).manual_axis_type.varying}
+    return jax.tree.map(lambda array: varying_over(array, union), tree) if union else tree
 
-    def varying(array: jax.Array) -> frozenset[Any]:
-        return jax.typeof(array).manual_axis_type.varying
 
-    union = frozenset().union(*map(varying, jax.tree.leaves(tree)))
-
-    def cast(array: jax.Array) -> jax.Array:
-        missing = tuple(sorted(union - varying(array), key=str))
-        return lax.pcast(array, missing, to="varying") if missing else array
-
-    return jax.tree.map(cast, tree) if union else tree
+def varying_over(x: jax.Array, names: Iterable[Any]) -> jax.Array:
+    missing = set(names) - jax.typeof(x).manual_axis_type.varying
+    return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x

@@ -17,7 +17,7 @@ import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_nvfp4._format.partition_spec import mesh_axes
+from jax_nvfp4._format.partition_spec import mesh_axes, shard_count
 from jax_nvfp4._primitive.operation import Operands, Operation, Results, Shape, Signature
 
 Label = str | int  # A core axis's letter, or a batch axis's number.
@@ -67,7 +67,7 @@ def _partition(
     chosen: dict[Label, tuple[Any, ...]] = {}
     for *_, label, entry in sorted(requests, key=lambda request: request[:3]):
         free = tuple(axis for axis in mesh_axes(entry) if not any(axis in taken for taken in chosen.values()))
-        if free and axes.max_shards.get(label, 1) % math.prod(mesh.shape[axis] for axis in free) == 0:
+        if free and axes.max_shards.get(label, 1) % shard_count(mesh, free) == 0:
             chosen.setdefault(label, free)
 
     contracted = [

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from jax_nvfp4._format.array import NVFP4Array, check_array
-from jax_nvfp4._format.partition_spec import mesh_axes
+from jax_nvfp4._format.partition_spec import mesh_axes, shard_count
 from jax_nvfp4._ops.dequantize import dequantize
 from jax_nvfp4._swap.layout import Layout
 from jax_nvfp4._swap.reshaping import explicit_spec, resharded
@@ -121,7 +120,7 @@ def dense_type(weight: PackedWeight) -> Any:
     stored, spec = explicit_spec(codes), [None] * len(shape)
     leading, n, k = layout.group(range(len(shape)))
     for axes, entry in zip((*((axis,) for axis in leading), n, k), stored, strict=True):
-        shards = math.prod(codes.sharding.mesh.shape[name] for name in mesh_axes(entry))
+        shards = shard_count(codes.sharding.mesh, entry)
         fitting = [axis for axis in axes if axis is not None and shape[axis] % shards == 0]
         if entry and fitting:
             spec[fitting[0]] = entry

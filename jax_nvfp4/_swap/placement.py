@@ -1,7 +1,6 @@
 """Carries a dense weight's sharding, and the names that Flax keeps for it, over to the packed leaves."""
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_nvfp4._format.array import BLOCK_SIZE
-from jax_nvfp4._format.partition_spec import mesh_axes
+from jax_nvfp4._format.partition_spec import mesh_axes, padded_spec, shard_count
 from jax_nvfp4._swap.layout import Layout
 
 # Which of a folded weight's last two axes each stored array has after the leading ones. "-" is any other.
@@ -54,14 +53,14 @@ class Placement:
         mesh = sharding.mesh
         if mesh.empty or (isinstance(dense, jax.core.Tracer) and not mesh.explicit_axes):
             return cls(None)
-        leading, *merged = layout.group(_padded(tuple(sharding.spec), len(dense.shape)))
+        leading, *merged = layout.group(padded_spec(tuple(sharding.spec), len(dense.shape)))
         n, k = (tuple(axis for entry in entries for axis in mesh_axes(entry)) for entries in merged)
-        shards = math.prod(mesh.shape[axis] for axis in k)
+        shards = shard_count(mesh, k)
         whole_k = shards > 1 and layout.k % (BLOCK_SIZE * shards) != 0
         entries = (*leading, n or None, None if whole_k else k or None)
         # A part of a split axis may have fewer elements than the axis had shards.
         spec = (
-            None if size % math.prod(mesh.shape[axis] for axis in mesh_axes(entry)) else entry
+            None if size % shard_count(mesh, entry) else entry
             for size, entry in zip(layout.folded_shape(dense.shape), entries, strict=True)
         )
         return cls(sharding.update(spec=PartitionSpec(*spec)), whole_k)
@@ -89,12 +88,8 @@ class Placement:
     ) -> tuple[Any, ...]:
         """Flax's axis names for the folded weight. `rules` maps logical names to mesh axes."""
         # Stacking without naming the new axis leaves the names of one layer, and so do we.
-        leading, *merged = layout.group(names if len(names) == layout.ndim else _padded(names, ndim))
+        leading, *merged = layout.group(names if len(names) == layout.ndim else padded_spec(names, ndim))
         # Merged axes have room for one name: the first that shards anything.
         named = ([name for name in group if name is not None] for group in merged)
         n, k = (min(group, key=lambda name: rules.get(name, name) is None, default=None) for group in named)
         return (*leading, n, None if self.whole_k else k)
-
-
-def _padded(spec: Sequence[Any], ndim: int) -> tuple[Any, ...]:
-    return (*spec, *[None] * (ndim - len(spec)))

@@ -1,14 +1,15 @@
 """Reshapes that work on an Explicit mesh, where JAX refuses most merges and splits of sharded axes."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_nvfp4._format.partition_spec import mesh_axes
+from jax_nvfp4._format.partition_spec import mesh_axes, shard_count
+from jax_nvfp4._primitive.operation import varying_over
 
 # For each axis of an array, the labels of the axes that were merged into it, the slowest first.
 Labels = Sequence[Sequence[Hashable]]
@@ -34,7 +35,7 @@ def reshape(x: jax.Array, shape: Sequence[Any]) -> jax.Array:
         return x.reshape(shape)
     sharding, new = jax.typeof(x).sharding, [None] * len(shape)
     for axis, entry in enumerate(old):
-        shards = math.prod(sharding.mesh.shape[name] for name in mesh_axes(entry))
+        shards = shard_count(sharding.mesh, entry)
         for i, size in enumerate(shape):
             if (
                 entry
@@ -58,8 +59,3 @@ def resharded(x: jax.Array, aval: Any) -> jax.Array:
     """Gives `x` the Explicit sharding of a type, and inside `shard_map` the mesh axes that it varies over."""
     x = varying_over(x, aval.manual_axis_type.varying)
     return x if explicit_spec(x) == explicit_spec(aval) else jax.sharding.reshard(x, aval.sharding)
-
-
-def varying_over(x: jax.Array, names: Iterable[Any]) -> jax.Array:
-    missing = set(names) - jax.typeof(x).manual_axis_type.varying
-    return lax.pcast(x, tuple(sorted(missing, key=str)), to="varying") if missing else x

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jax_nvfp4._format.array import BLOCK_SIZE
 from jax_nvfp4._format.validation import float_dtype
 from jax_nvfp4.checkpoint import CheckpointError
-from jax_nvfp4.checkpoint._folder import CONFIG, Location, read_json
+from jax_nvfp4.checkpoint._folder import CONFIG, GENERATION_CONFIG, Location, read_json
 from jax_nvfp4.checkpoint._origin import Origin
 from jax_nvfp4.checkpoint._read import Checkpoint
 from jax_nvfp4.checkpoint._tensors import NVFP4Weight
@@ -114,7 +114,7 @@ def read_config(checkpoint: Checkpoint) -> Config:
         if f"{prefix}norm.weight" in checkpoint:
             config = dataclasses.replace(config, prefix=prefix, head_name=head_name)
     _check_counts(config, checkpoint)
-    file = checkpoint.folder / "generation_config.json"
+    file = checkpoint.folder / GENERATION_CONFIG
     stop_tokens = dict.fromkeys(Fields(read_json(file), file).indices("eos_token_id") + config.stop_tokens)
     return dataclasses.replace(
         config,

@@ -173,8 +173,9 @@ def _companions(
             files = {name: file for name, file in files.items() if not is_tokenizer_file(name)}
         files |= given
         if file := given.get(GENERATION_CONFIG):
-            settings |= read_json(file)
-            stop_tokens += Fields(read_json(file), file).indices("eos_token_id")
+            overrides = read_json(file)
+            settings |= overrides
+            stop_tokens += Fields(overrides, file).indices("eos_token_id")
 
     files.pop(GENERATION_CONFIG, None)
     in_config = Fields(text_config(json.loads(config.source)), "config").indices("eos_token_id")

@@ -15,7 +15,7 @@ from jax_nvfp4._swap.calibration.functions import calibrate_layers
 from jax_nvfp4._swap.calibration.layer import Layer, Outcome, replicated
 from jax_nvfp4._swap.calibration.pausing import pause
 from jax_nvfp4._swap.placement import is_concrete
-from jax_nvfp4.nnx._contraction import over_batch
+from jax_nvfp4._swap.rewrite.rows import over_stack
 from jax_nvfp4.nnx._layers import DenseExperts
 from jax_nvfp4.nnx._param import SwappedParam
 from jax_nvfp4.nnx._placement import Packed
@@ -38,7 +38,7 @@ class _PausingParam(SwappedParam):
             y = pause(self.layer, x, index)
             return (y if bias is None else y + bias).astype(out_dtype or x.dtype)
 
-        return over_batch(one, self.layout)(x, bias, self.indices[...])
+        return over_stack(one, len(self.layout.batch))(x, bias, self.indices[...])
 
     def multiply_groups(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
         return pause(self.layer, x, self.indices[0], group_sizes)

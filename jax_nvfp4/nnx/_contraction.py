@@ -14,13 +14,6 @@ from jax_nvfp4._swap.reshaping import reshape
 Multiply = Callable[[jax.Array, jax.Array | None], jax.Array]
 
 
-def over_batch(f: Callable[..., jax.Array], layout: Layout) -> Callable[..., jax.Array]:
-    """Maps a function of one matrix over the layout's batch axes."""
-    for _ in layout.batch:
-        f = jax.vmap(f)
-    return f
-
-
 def dot_general(
     multiply: Multiply,
     layout: Layout,

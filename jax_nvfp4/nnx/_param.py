@@ -19,8 +19,8 @@ from jax_nvfp4._swap.layout import Layout
 from jax_nvfp4._swap.packed import PackedWeight
 from jax_nvfp4._swap.placement import is_concrete
 from jax_nvfp4._swap.reshaping import explicit_part
+from jax_nvfp4._swap.rewrite.rows import over_stack
 from jax_nvfp4.nnx import _products
-from jax_nvfp4.nnx._contraction import over_batch
 from jax_nvfp4.nnx._placement import (
     STALE_COPY,
     DenseVariable,
@@ -210,7 +210,9 @@ class PackedParam(SwappedParam):
     def multiply(self, x: jax.Array, bias: jax.Array | None, out_dtype: Any = None) -> jax.Array:
         one = functools.partial(_products.multiply, bool(self.quantize_x), self.lora_scale, out_dtype)
         adapter = _value(self.lora_a), _value(self.lora_b)
-        return over_batch(one, self.layout)(x, bias, self._unstacked(), *self._input_scales(), *adapter)
+        return over_stack(one, len(self.layout.batch))(
+            x, bias, self._unstacked(), *self._input_scales(), *adapter
+        )
 
     def multiply_groups(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
         return _products.multiply_groups(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
@@ -10,7 +10,7 @@ from flax import nnx
 from flax.core import spmd
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_nvfp4._format.partition_spec import mesh_axes
+from jax_nvfp4._format.partition_spec import mesh_axes, padded_spec
 from jax_nvfp4._swap.layout import Layout
 from jax_nvfp4._swap.placement import Placement, leaf_names
 
@@ -50,8 +50,8 @@ class DenseVariable:
         value, names = variable.get_value(), _names(variable)
         spec = getattr(_sharding(value), "spec", ())
         if names and len(names) != layout.ndim:
-            names = _padded(names, len(value.shape))[-layout.ndim :]
-        return cls(type(variable), names, _padded(spec, len(value.shape))[-layout.ndim :])
+            names = padded_spec(names, len(value.shape))[-layout.ndim :]
+        return cls(type(variable), names, padded_spec(spec, len(value.shape))[-layout.ndim :])
 
 
 def packed_like(old: nnx.Variable, layout: Layout) -> Callable[[str, Any], Packed]:
@@ -80,7 +80,7 @@ def dense_sharding(codes: Packed, layout: Layout, origin: DenseVariable) -> jax.
         return sharding
     shape, folded = (
         layout.unfolded_shape((*value.shape[:-1], layout.k)),
-        _padded(tuple(sharding.spec), value.ndim),
+        padded_spec(tuple(sharding.spec), value.ndim),
     )
 
     def shards(entry: Any) -> int:
@@ -127,7 +127,3 @@ def _names(variable: nnx.Variable) -> tuple[Any, ...] | None:
 
 def _sharding(value: Any) -> Any:
     return getattr(jax.typeof(value) if isinstance(value, jax.core.Tracer) else value, "sharding", None)
-
-
-def _padded(spec: Sequence[Any], ndim: int) -> tuple[Any, ...]:
-    return (*spec, *[None] * (ndim - len(spec)))

@@ -1,7 +1,6 @@
 """Carries what a model says about a dense weight's sharding over to the stored arrays of its view."""
 
 import itertools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,8 +9,9 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_nvfp4._format.array import BLOCK_SIZE
-from jax_nvfp4._format.partition_spec import mesh_axes
-from jax_nvfp4._swap.reshaping import explicit_part, varying_over
+from jax_nvfp4._format.partition_spec import mesh_axes, shard_count
+from jax_nvfp4._primitive.operation import varying_over
+from jax_nvfp4._swap.reshaping import explicit_part
 from jax_nvfp4._swap.rewrite.factors import Index, NeedsDenseError, size_of
 from jax_nvfp4._swap.rewrite.view import View
 from jax_nvfp4._swap.walker import Equation
@@ -39,7 +39,7 @@ def placed(view: View, target: Any, place: Callable[[Any, Any], Any]) -> View:
             entries[i] = PartitionSpec.UNCONSTRAINED if free else (*entries[i], *mesh_axes(entry))
     pieces = (*shape, 1 if k % BLOCK_SIZE else k // BLOCK_SIZE)
     spec = [
-        None if isinstance(entry, tuple) and (not entry or count % _shards(target.mesh, entry)) else entry
+        None if isinstance(entry, tuple) and (not entry or count % shard_count(target.mesh, entry)) else entry
         for entry, count in zip(entries, pieces, strict=True)
     ]
     return view.map(lambda leaf: place(leaf, target.update(spec=PartitionSpec(*spec[: leaf.ndim]))))
@@ -96,7 +96,3 @@ def all_gather(eqn: Equation, view: View) -> View:
     else:
         view = view.map(lambda leaf: gather(leaf, 0, False))
     return view.with_axis(axis, (*new, *view.axes[axis]))
-
-
-def _shards(mesh: Any, names: Sequence[Any]) -> int:
-    return math.prod(mesh.shape[name] for name in names)
