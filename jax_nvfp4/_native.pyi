@@ -25,7 +25,21 @@ def dequantize_blocks(
 
 # The planner. A tiling is a dict of its fields, and `groups` is 0 for a dense product.
 class ProblemShape:
-    def __init__(self, m: int, n: int, k: int, groups: int, ragged: bool, float32: bool) -> None: ...
+    def __init__(
+        self,
+        m: int,
+        n: int,
+        k: int,
+        groups: int,
+        ragged: bool,
+        float32: bool,
+        norm: bool = False,
+        gated: bool = False,
+        residual: bool = False,
+        gather: bool = False,
+        result_n: list[int] = ...,
+        combined_tokens: int = 0,
+    ) -> None: ...
 
 class Device:
     def __init__(self, capability: int, sm_count: int, shared_memory: int) -> None: ...

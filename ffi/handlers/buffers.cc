@@ -69,7 +69,7 @@ ffi::Error check_weight(const Buffer& codes, const Buffer& block_scales, const B
 }
 
 std::optional<Buffer> OptionalOperands::take(const char* name) {
-  const auto position = buffers_.empty() ? std::nullopt : find_integer(attributes_, name);
+  const auto position = all_taken() ? std::nullopt : find_integer(attributes_, name);
   if (!position) return std::nullopt;
   const auto buffer = buffers_.get<Buffer>(*position);
   if (buffer.has_error()) return std::nullopt;
@@ -78,8 +78,16 @@ std::optional<Buffer> OptionalOperands::take(const char* name) {
 }
 
 ffi::Error OptionalOperands::check_all_taken() const {
-  if (taken_ == buffers_.size()) return ffi::Error::Success();
+  if (all_taken()) return ffi::Error::Success();
   return invalid_argument("the call has an optional operand that this handler does not take");
+}
+
+ffi::Error OptionalOperands::take_floats(const char* name, const Dimensions& shape,
+                                         OptionalOperand* operand) {
+  const auto buffer = take(name);
+  if (!buffer) return ffi::Error::Success();
+  operand->data = buffer->untyped_data();
+  return check_float_buffer(name, *buffer, shape, &operand->type);
 }
 
 ffi::Error parse_epilogue(const Buffer& scale_bits, OptionalOperands* optional, const Buffer& y, int64_t m,
@@ -88,14 +96,7 @@ ffi::Error parse_epilogue(const Buffer& scale_bits, OptionalOperands* optional, 
   NVFP4_RETURN_IF_ERROR(check_float_buffer("the result", y, {m, rows.back()}, &epilogue->y_type));
   epilogue->row_scales = data<float>(scale_bits);
   epilogue->y = y.untyped_data();
-  ffi::Error error;
-  Epilogue::for_each_optional(*epilogue, [&](const char* name, OptionalOperand& operand) {
-    const auto buffer = optional->take(name);
-    if (!buffer || error.failure()) return;
-    operand.data = buffer->untyped_data();
-    error = check_float_buffer(name, *buffer, rows, &operand.type);
-  });
-  return error;
+  return optional->take_floats("bias", rows, &epilogue->bias);
 }
 
 }  // namespace nvfp4

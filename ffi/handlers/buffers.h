@@ -63,12 +63,17 @@ ffi::Error check_float_buffer(const char* name, const Buffer& buffer, const Dime
 ffi::Error check_weight(const Buffer& codes, const Buffer& block_scales, const Buffer& scale_bits,
                         const Dimensions& rows, int64_t k);
 
-// The int32 attribute of this name. With so few, a scan is faster than the dictionary's own search.
-inline std::optional<int32_t> find_integer(const ffi::Dictionary& attributes, std::string_view name) {
+// The attribute of this name and type. With so few, a scan is faster than the dictionary's own search.
+template <class T>
+std::optional<T> find_attribute(const ffi::Dictionary& attributes, std::string_view name) {
   for (auto entry = attributes.begin(); entry != attributes.end(); ++entry) {
-    if (*entry == name && attributes.isa<int32_t>(entry)) return *attributes.get<int32_t>(entry);
+    if (*entry == name && attributes.isa<T>(entry)) return *attributes.get<T>(entry);
   }
   return std::nullopt;
+}
+
+inline std::optional<int32_t> find_integer(const ffi::Dictionary& attributes, std::string_view name) {
+  return find_attribute<int32_t>(attributes, name);
 }
 
 // A call's optional operands, which follow the required ones. For each, an int32 attribute of its name gives
@@ -80,6 +85,11 @@ class OptionalOperands {
 
   // The operand of this name, if the call has it.
   std::optional<Buffer> take(const char* name);
+
+  // Checks and describes a float operand of this name and shape, if the call has it.
+  ffi::Error take_floats(const char* name, const Dimensions& shape, OptionalOperand* operand);
+
+  bool all_taken() const { return taken_ == buffers_.size(); }
 
   // Fails if the call has an operand that was not taken, so that none is ever ignored.
   ffi::Error check_all_taken() const;

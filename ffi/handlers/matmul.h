@@ -1,17 +1,22 @@
 // The handler of every kernel that takes a MatmulProblem.
 //
-//   operands     x, codes, block_scales, scale_bits
-//   optional     group_sizes, and the epilogue's
-//   attributes   the fields of the tiling, which Python got from the planner
+//   operands     x, codes, block_scales, row_scales
+//   optional     bias, group_sizes, norm_gain, residual, gather, combine_positions, combine_weights,
+//                and further weights: codes_1, block_scales_1, row_scales_1, bias_1, and the same with _2
+//   attributes   the fields of the tiling, which Python got from the planner; norm_epsilon; activation
+//   results      one for each weight, or one if gated. A combined sum is followed by scratch, float32 [M, N].
 #pragma once
 
 #include "handlers/buffers.h"
 #include "kernels/common/problem.h"
 
-// Makes "nvfp4_<name>" the handler of `launch`, a MatmulLaunch. The other arguments are NVFP4_HANDLER's
-// loaders.
-#define NVFP4_MATMUL_HANDLER(name, launch, ...) \
-  NVFP4_HANDLER(name, ::nvfp4::run_matmul<launch>, ::nvfp4::bind_matmul(), __VA_ARGS__)
+// Makes "nvfp4_<name>" the handler of `launch`, a MatmulLaunch, which gets no call with a form outside
+// `forms`. The other arguments are NVFP4_HANDLER's loaders.
+#define NVFP4_FUSED_MATMUL_HANDLER(name, launch, forms, ...) \
+  NVFP4_HANDLER(name, (::nvfp4::run_matmul<launch, forms>), ::nvfp4::bind_matmul(), __VA_ARGS__)
+
+// The same for a kernel that fuses nothing.
+#define NVFP4_MATMUL_HANDLER(name, launch, ...) NVFP4_FUSED_MATMUL_HANDLER(name, launch, 0, __VA_ARGS__)
 
 namespace nvfp4 {
 
@@ -19,16 +24,18 @@ using MatmulLaunch = ffi::Error (*)(const MatmulProblem&, const ffi::Dictionary&
                                     cudaStream_t);
 
 // Checks the buffers, and describes them. A weight of rank 3 is a stack, and an x of rank 3 is split.
+// Refuses a call that has a form outside `fusable`.
 ffi::Error parse_matmul(const Buffer& x, const Buffer& codes, const Buffer& block_scales,
-                        const Buffer& scale_bits, OptionalOperands optional, const Buffer& y,
-                        MatmulProblem* problem);
+                        const Buffer& scale_bits, OptionalOperands optional, ffi::RemainingRets results,
+                        const ffi::Dictionary& attributes, Forms fusable, MatmulProblem* problem);
 
-template <MatmulLaunch kLaunch>
+template <MatmulLaunch kLaunch, Forms kFusable>
 ffi::Error run_matmul(cudaStream_t stream, int32_t ordinal, Buffer x, Buffer codes, Buffer block_scales,
-                      Buffer scale_bits, ffi::RemainingArgs optional, Result y, ffi::Dictionary attributes) {
+                      Buffer scale_bits, ffi::RemainingArgs optional, ffi::RemainingRets results,
+                      ffi::Dictionary attributes) {
   MatmulProblem problem;
-  NVFP4_RETURN_IF_ERROR(
-      parse_matmul(x, codes, block_scales, scale_bits, {optional, attributes}, *y, &problem));
+  NVFP4_RETURN_IF_ERROR(parse_matmul(x, codes, block_scales, scale_bits, {optional, attributes}, results,
+                                     attributes, kFusable, &problem));
   Device device;
   NVFP4_RETURN_IF_ERROR(describe_device(ordinal, &device));
   return kLaunch(problem, attributes, device, stream);
@@ -42,13 +49,11 @@ inline auto bind_matmul() {
       .Arg<Buffer>()
       .Arg<Buffer>()
       .RemainingArgs()
-      .Ret<Buffer>()
+      .RemainingRets()
       .Attrs();
 }
 
-inline ProblemShape shape_of(const MatmulProblem& p) {
-  return {p.m, p.n, p.k, p.groups, p.group_sizes != nullptr, p.x_type};
-}
+ProblemShape shape_of(const MatmulProblem& problem);
 
 inline ffi::Error cannot_run(const char* kernel, const std::string& cause) {
   return invalid_argument(kernel + (" cannot run this call: " + cause));

@@ -9,6 +9,7 @@
 // time.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -21,10 +22,21 @@
 namespace nvfp4 {
 
 struct ProblemShape {
-  int64_t m, n, k;
-  int64_t groups;  // 0 for a dense product.
-  bool ragged;     // Otherwise the groups are equal.
+  int64_t m, n, k;  // n counts the rows of every weight.
+  int64_t groups;   // 0 for a dense product.
+  bool ragged;      // Otherwise the groups are equal.
   DType x_type;
+  Forms forms = 0;
+  std::array<int64_t, kMaxWeights> result_n = {};  // With kSeveralResults, each weight's part of n.
+  int64_t combined_tokens = 0;                     // With kCombine, the rows of the sum.
+
+  // The tiles of `tile_n` weight rows. None spans two results, and a gated one is half gate and half up.
+  int64_t n_tiles(int tile_n) const {
+    if (!(forms & kSeveralResults)) return ceil_div(n, tile_n);
+    int64_t tiles = 0;
+    for (int64_t part : result_n) tiles += ceil_div(part, tile_n);
+    return tiles;
+  }
 };
 
 struct Device {

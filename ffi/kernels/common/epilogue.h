@@ -13,7 +13,12 @@ namespace nvfp4 {
 struct OptionalOperand {
   const void* data;  // Null where the call has none.
   DType type;
+
+  bool has_aligned_elements() const { return is_aligned(data, size_of(type)); }
 };
+
+// The values are those of the custom calls' `activation` attribute.
+enum class Activation : int { kNone, kSilu, kGelu, kGeluTanh };
 
 struct Epilogue {
   const float* row_scales;  // [groups, n]: the weight's second-level scales
@@ -21,18 +26,9 @@ struct Epilogue {
   void* y;                  // [m, n]
   DType y_type;
 
-  // Calls visit(name, operand) for each optional operand. Handlers find them in a call by these names.
-  template <class Self, class Visit>
-  static void for_each_optional(Self& self, Visit visit) {
-    visit("bias", self.bias);
-  }
-
   bool has_aligned_elements() const {
-    bool aligned = is_aligned(row_scales, sizeof(float)) && is_aligned(y, size_of(y_type));
-    for_each_optional(*this, [&](const char*, const OptionalOperand& operand) {
-      aligned &= is_aligned(operand.data, size_of(operand.type));
-    });
-    return aligned;
+    return is_aligned(row_scales, sizeof(float)) && is_aligned(y, size_of(y_type)) &&
+           bias.has_aligned_elements();
   }
 };
 
@@ -81,6 +77,22 @@ class ColumnLoad {
   float scale_ = 0;
   uint32_t bias_ = 0;
 };
+
+// Element `index` of an operand that the call has, as float32.
+template <bool kAligned>
+__device__ __forceinline__ float load_float(const OptionalOperand& operand, int64_t index) {
+  if (operand.type == DType::kF32)
+    return load_global<float, kAligned>(static_cast<const float*>(operand.data) + index);
+  const uint16_t bits = load_global<uint16_t, kAligned>(static_cast<const uint16_t*>(operand.data) + index);
+  return operand.type == DType::kF16 ? __half2float(__ushort_as_half(bits)) : __uint_as_float(bits << 16);
+}
+
+// GELU's tanh form is gate * sigmoid(2u), which keeps its precision far below zero.
+__device__ __forceinline__ float activate(Activation activation, float gate) {
+  if (activation == Activation::kGelu) return 0.5f * gate * erfcf(gate * -0.70710678f);
+  const float z = activation == Activation::kSilu ? gate : gate * fmaf(gate * gate, 0.07135482f, 1.59576912f);
+  return __fdividef(gate, 1 + __expf(-z));
+}
 
 // Brings what a ColumnLoad will read into L2, for a kernel that has no registers to hold it meanwhile.
 __device__ __forceinline__ void prefetch_column(const Epilogue& epilogue, int64_t index) {

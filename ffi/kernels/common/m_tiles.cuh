@@ -19,22 +19,24 @@ struct MTile {
 
 // Every block sums the group sizes for itself, so they stay on the device and need no launch of their own.
 // An empty group has no tile, and its weights are never touched. kAligned is about y and the group sizes.
-template <bool kAligned>
+// kFused is for a kernel that takes several results or a residual.
+template <bool kAligned, bool kFused = false>
 class MTiles {
  public:
-  // The whole grid calls this. With groups, it also zeroes the rows of y that belong to none.
+  // The whole grid calls this. With groups, it also writes the rows of y that belong to none.
   __device__ MTiles(const MatmulProblem& problem, bool grouped, int tile_m, uint2* table)
       : before_(table), groups_(grouped ? problem.groups : 0), m_(problem.m), tile_m_(tile_m) {
     if (!grouped) return;
     fill_table(problem.group_sizes);
     __syncthreads();
-
-    const int64_t row_halves = problem.n * size_of(problem.epilogue.y_type) / 2;
-    const int64_t block = blockIdx.y * gridDim.x + blockIdx.x, thread = block * threads() + thread_index();
+    if (before_[groups_].x == m_) return;
+    if constexpr (kFused) {
+      const Fusion& fusion = problem.fusion;
 #pragma unroll 1
-    for (int64_t i = before_[groups_].x * row_halves + thread; i < problem.m * row_halves;
-         i += int64_t{gridDim.x * gridDim.y} * threads()) {
-      store_global<kAligned>(static_cast<uint16_t*>(problem.epilogue.y) + i, uint16_t{0});
+      for (int i = 0; i < fusion.results(); ++i)
+        write_unused_rows(fusion.weights[i].epilogue, fusion.weights[i].n, fusion.residual);
+    } else {
+      write_unused_rows(problem.epilogue, problem.n, {});
     }
   }
 
@@ -55,6 +57,16 @@ class MTiles {
 
  private:
   static __device__ uint32_t threads() { return blockDim.x * blockDim.y * blockDim.z; }
+
+  // Their product is zero.
+  __device__ void write_unused_rows(const Epilogue& epilogue, int64_t n, OptionalOperand residual) const {
+    const int64_t block = blockIdx.y * gridDim.x + blockIdx.x, thread = block * threads() + thread_index();
+#pragma unroll 1
+    for (int64_t i = before_[groups_].x * n + thread; i < m_ * n;
+         i += int64_t{gridDim.x * gridDim.y} * threads()) {
+      store_results<kAligned>(epilogue, i, 0, 1, residual.data ? load_float<kAligned>(residual, i) : 0, 0);
+    }
+  }
 
   __device__ void fill_table(const int32_t* sizes) {
     if (thread_index() == 0) before_[0] = {0, 0};

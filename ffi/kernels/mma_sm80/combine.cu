@@ -1,0 +1,70 @@
+// y[t] = sum over j of weights[t, j] * rows[positions[t, j]] + residual[t], in the order of j.
+//
+// A thread owns kWidth adjacent n of one token. It loads kBatch rows before it adds any, since with few
+// tokens the time is that of two dependent loads.
+#include "kernels/common/elements.cuh"
+#include "kernels/common/launch.cuh"
+#include "kernels/mma_sm80/combine.h"
+
+namespace nvfp4 {
+namespace {
+
+constexpr int kThreads = 128, kBatch = 8;
+
+// A kWidth above 1 needs aligned operands, and divides n.
+template <int kWidth>
+__global__ void __launch_bounds__(kThreads)
+    nvfp4_combine(const __grid_constant__ Combine c, const float* rows, int m, int n, uint32_t n_blocks) {
+  constexpr bool kAligned = kWidth > 1;
+  const int64_t token = blockIdx.x / n_blocks,
+                column = int64_t{blockIdx.x % n_blocks * kThreads + threadIdx.x} * kWidth;
+  if (column >= n) return;
+  float sums[kWidth] = {}, residual[kWidth] = {};
+  if (c.residual.data) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) residual[i] = load_float<kAligned>(c.residual, token * n + column + i);
+  }
+#pragma unroll 1
+  for (int first = 0; first < c.terms; first += kBatch) {
+    float weights[kBatch], values[kBatch][kWidth];
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) {
+      const int64_t term = token * c.terms + min(first + j, c.terms - 1);
+      const int64_t row = min(max(load_global<int32_t, kAligned>(c.positions + term), 0), m - 1);
+      weights[j] = load_global<float, kAligned>(c.weights + term);
+      if constexpr (kAligned) {
+        elements::load_aligned(rows + row * n + column, values[j]);
+      } else {
+        values[j][0] = load_global<float, false>(rows + row * n + column);
+      }
+    }
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i)
+        sums[i] = first + j < c.terms ? fmaf(weights[j], values[j][i], sums[i]) : sums[i];
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i)
+    store_results<kAligned>({nullptr, {}, c.y, c.y_type}, token * n + column + i, 0, 1, sums[i] + residual[i],
+                            0);
+}
+
+}  // namespace
+
+cudaError_t load_combine() { return load_listed_kernels(); }
+
+cudaError_t launch_combine(const MatmulProblem& p, cudaStream_t stream) {
+  if (!(p.fusion.forms & kCombine)) return cudaSuccess;
+  const Combine& c = p.fusion.combine;
+  const bool wide = p.n % 4 == 0 && is_aligned(p.epilogue.y, 16) && is_aligned(c.positions, 4) &&
+                    is_aligned(c.weights, 4) && is_aligned(c.y, size_of(c.y_type)) &&
+                    c.residual.has_aligned_elements();
+  const uint32_t n_blocks = ceil_div(p.n, kThreads * (wide ? 4 : 1));
+  return launch_1d(wide ? preloaded<nvfp4_combine<4>>() : preloaded<nvfp4_combine<1>>(),
+                   int64_t{c.tokens} * n_blocks, kThreads, stream, c, static_cast<const float*>(p.epilogue.y),
+                   int(p.m), int(p.n), n_blocks);
+}
+
+}  // namespace nvfp4
