@@ -57,8 +57,9 @@ auto with_type(DType type, F f) {
 
 struct LaunchShape {
   dim3 blocks, threads;
-  int shared_bytes = 0;    // Dynamic. A kernel that takes any has no static shared memory.
-  int cluster_blocks = 1;  // Along x.
+  int shared_bytes = 0;            // Dynamic. A kernel that takes any has no static shared memory.
+  int cluster_blocks = 1;          // Along x.
+  bool overlaps_previous = false;  // Programmatic dependent launch, after a kernel of the same handler.
 };
 
 template <class Function, class... Arguments>
@@ -75,16 +76,21 @@ cudaError_t launch(Preloaded<Function> kernel, LaunchShape shape, cudaStream_t s
       return status;
   }
 
-  cudaLaunchAttribute cluster = {};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
+  cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config = {};
+  if (shape.cluster_blocks > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
+  }
+  if (shape.overlaps_previous) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
   config.gridDim = shape.blocks;
   config.blockDim = shape.threads;
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = stream;
-  config.attrs = &cluster;
-  config.numAttrs = shape.cluster_blocks > 1;
+  config.attrs = attributes;
   return cudaLaunchKernelEx(&config, kernel.function, arguments...);
 }
 

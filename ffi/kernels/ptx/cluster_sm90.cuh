@@ -28,6 +28,13 @@ __device__ __forceinline__ void cluster_arrive() {
 }
 __device__ __forceinline__ void cluster_wait() { NVFP4_SM90_ASM("barrier.cluster.wait;" :: : "memory"); }
 
+// For a kernel that is launched with `overlaps_previous`, and the one before it. The second may start once
+// every block of the first has said so, and its wait ends when the first has finished.
+__device__ __forceinline__ void start_next_kernel() { NVFP4_SM90_ASM("griddepcontrol.launch_dependents;"); }
+__device__ __forceinline__ void wait_for_previous_kernel() {
+  NVFP4_SM90_ASM("griddepcontrol.wait;" :: : "memory");
+}
+
 // A barrier for some of a block's threads: `threads` counts those that wait and those that only arrive.
 __device__ __forceinline__ void named_barrier_arrive(int name, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");

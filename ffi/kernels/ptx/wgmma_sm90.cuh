@@ -1,7 +1,9 @@
 // The warpgroup MMA: acc[64 x N] += a[64 x 16] * b[16 x N], with `a` in registers and `b` in shared memory.
+// In E4M3, K is 32.
 #pragma once
 
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <cstdint>
 #include <type_traits>
@@ -98,19 +100,20 @@ __device__ __forceinline__ void fence_accumulators(float (&acc)[kCount]) {
 #define NVFP4_OPERANDS_120 NVFP4_OPERANDS_112, NVFP4_EIGHT(112)
 #define NVFP4_OPERANDS_128 NVFP4_OPERANDS_120, NVFP4_EIGHT(120)
 
-#define NVFP4_WGMMA(TYPE, N, COUNT, INPUTS)                                                           \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " {" NVFP4_ACC_##COUNT \
-               "}, " INPUTS ", 1, 1, 1, 0;"                                                           \
-               : NVFP4_OPERANDS_##COUNT                                                               \
+#define NVFP4_WGMMA(K_AND_TYPES, N, COUNT, INPUTS)                                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N K_AND_TYPES " {" NVFP4_ACC_##COUNT "}, " INPUTS ";" \
+               : NVFP4_OPERANDS_##COUNT                                                                   \
                : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
 
 #define NVFP4_DEFINE_WGMMA(N, COUNT, INPUTS)                                              \
   template <class T>                                                                      \
   __device__ __forceinline__ void wgmma_async(float (&acc)[COUNT], uint4 a, uint64_t b) { \
-    if constexpr (std::is_same_v<T, __half>) {                                            \
-      NVFP4_WGMMA("f16", N, COUNT, INPUTS);                                               \
+    if constexpr (std::is_same_v<T, __nv_fp8_e4m3>) {                                     \
+      NVFP4_WGMMA("k32.f32.e4m3.e4m3", N, COUNT, INPUTS ", 1, 1, 1");                     \
+    } else if constexpr (std::is_same_v<T, __half>) {                                     \
+      NVFP4_WGMMA("k16.f32.f16.f16", N, COUNT, INPUTS ", 1, 1, 1, 0");                    \
     } else {                                                                              \
-      NVFP4_WGMMA("bf16", N, COUNT, INPUTS);                                              \
+      NVFP4_WGMMA("k16.f32.bf16.bf16", N, COUNT, INPUTS ", 1, 1, 1, 0");                  \
     }                                                                                     \
   }
 
