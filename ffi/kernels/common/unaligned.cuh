@@ -40,6 +40,17 @@ __device__ __forceinline__ void store_global(void* address, T value) {
   }
 }
 
+// The same with a test of the address, for a kernel that moves too little to need two forms.
+template <class T>
+__device__ __forceinline__ T load_anywhere(const T* address) {
+  return is_aligned(address, sizeof(T)) ? load_global<T, true>(address) : load_global<T, false>(address);
+}
+
+template <class T>
+__device__ __forceinline__ void store_anywhere(T* address, T value) {
+  is_aligned(address, sizeof(T)) ? store_global<true>(address, value) : store_global<false>(address, value);
+}
+
 // Loads 16 bytes from any address, in one instruction where it allows that.
 __device__ __forceinline__ uint4 load_16_bytes(const void* address) {
   if (is_aligned(address, 16)) return __ldg(static_cast<const uint4*>(address));

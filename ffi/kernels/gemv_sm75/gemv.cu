@@ -14,6 +14,7 @@
 #include "kernels/codec/block.h"
 #include "kernels/common/elements.cuh"
 #include "kernels/common/launch.cuh"
+#include "kernels/common/warp.cuh"
 #include "kernels/gemv_sm75/gemv.h"
 
 namespace nvfp4 {
@@ -100,9 +101,7 @@ __global__ void __launch_bounds__(kMaxWarps * 32, 1) gemv(const MatmulProblem p,
   for (int m = 0; m < kTileM; ++m) {
 #pragma unroll
     for (int n = 0; n < kTileN; ++n) {
-      float sum = accumulators[m][n];
-#pragma unroll
-      for (int lanes = 16; lanes > 0; lanes /= 2) sum += __shfl_xor_sync(~0u, sum, lanes);
+      const float sum = warp_sum(accumulators[m][n]);
       if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32][m][n] = sum;
     }
   }
