@@ -93,3 +93,15 @@ def random_weight(*shape, seed=0):
 
 def normal(*shape, dtype=F32, seed=1):
     return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
+def routing(logits, top_k, normalize):
+    """The fields of a `Routing`."""
+    logits = f64(logits)
+    experts = np.argsort(-logits, axis=1, kind="stable")[:, :top_k]
+    powers = np.exp(logits - logits.max(1, keepdims=True))
+    weights = np.take_along_axis(powers, experts, 1)
+    weights /= (weights if normalize else powers).sum(1, keepdims=True)
+    order = np.argsort(experts.ravel(), kind="stable")
+    sizes = np.bincount(experts.ravel(), minlength=logits.shape[1])
+    return weights, experts, np.argsort(order).reshape(experts.shape), order // top_k, sizes
