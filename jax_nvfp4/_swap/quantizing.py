@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._format.specification import METHODS
 from jax_nvfp4._format.validation import check_option
 from jax_nvfp4._swap import arguments
@@ -78,17 +79,23 @@ def quantize_params(
     for weight in sorted(chosen, key=lambda weight: -lines[weight].bytes_before):
         dense, layout, key = weight.array, weight.layout, (id(weight.array), weight.layout)
         assert layout is not None
-        if key not in done and weight in outcomes:
-            outcome = outcomes.pop(weight)
-            done[key] = place(outcome.weight, dense, layout), outcome.report_fields(method)
-        elif key not in done:
-            matrices, error = pack(weight.name, dense, layout, method, weight.uses.narrowed)
-            why = NOT_CALIBRATED if note else ""
-            done[key] = matrices, {"method": method, "error": error, "note": why}
+        if key not in done:
+            done[key] = matrices_of(weight, weight.name, outcomes.pop(weight, None), method, bool(note))
         matrices, fields = done[key]
         arrays[weight.position] = packed_like(dense, matrices, layout)
         lines[weight] = dataclasses.replace(lines[weight], bytes_after=matrices.nbytes, **fields)
     return rest.filled(arrays), Report(tuple(lines.values()), note)
+
+
+def matrices_of(
+    weight: Weight, name: str, outcome: Outcome | None, method: str, calibrated: bool
+) -> tuple[NVFP4Array, dict[str, Any]]:
+    """A chosen weight in NVFP4, from calibration's `outcome` or else by `method`, and its report's fields."""
+    assert weight.layout is not None
+    if outcome is not None:
+        return place(outcome.weight, weight.array, weight.layout), outcome.report_fields(method)
+    matrices, error = pack(name, weight.array, weight.layout, method, weight.uses.narrowed)
+    return matrices, {"method": method, "error": error, "note": NOT_CALIBRATED if calibrated else ""}
 
 
 def _choose(selection: Selection, weights: list[Weight]) -> None:

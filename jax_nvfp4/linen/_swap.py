@@ -15,11 +15,11 @@ from jax_nvfp4._format.specification import METHODS
 from jax_nvfp4._format.validation import FLOAT_DTYPES, check_option
 from jax_nvfp4._swap.calibration.batches import as_arguments, collect
 from jax_nvfp4._swap.calibration.functions import calibrate
-from jax_nvfp4._swap.conversion import pack, place
 from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.packed import is_packed
 from jax_nvfp4._swap.patterns import Patterns, Selection
-from jax_nvfp4._swap.report import NOT_CALIBRATED, LayerReport, Report, nothing_packed
+from jax_nvfp4._swap.quantizing import matrices_of
+from jax_nvfp4._swap.report import LayerReport, Report, nothing_packed
 from jax_nvfp4._swap.rewrite.uses import Uses
 from jax_nvfp4._swap.weights import Weight, find_weights, reason_to_keep_dense
 from jax_nvfp4.linen._module import dense_module, plan_of, swapped_module
@@ -111,14 +111,7 @@ def quantize_model(
     for weight in chosen:
         path, layout = _path(weight), weight.layout
         assert layout is not None
-        if weight in outcomes:
-            matrices, facts = (
-                place(outcomes[weight].weight, weight.array, layout),
-                outcomes.pop(weight).report_fields(method),
-            )
-        else:
-            matrices, error = pack(name_of(path), weight.array, layout, method, weight.uses.narrowed)
-            facts = {"method": method, "error": error, "note": note and NOT_CALIBRATED}
+        matrices, facts = matrices_of(weight, name_of(path), outcomes.pop(weight, None), method, bool(note))
         swaps[path] = Swap.of(params[path], layout, matrices, weight.uses.narrowed)
         packed[path] = leaves_of(matrices, params[path], layout)
         lines[path] = dataclasses.replace(lines[path], bytes_after=matrices.nbytes, **facts)
