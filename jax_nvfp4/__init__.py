@@ -2,6 +2,7 @@
 
 from jax_nvfp4._backends.common.extension import export_checks
 from jax_nvfp4._format.array import NVFP4Array
+from jax_nvfp4._format.fusion import RMSNorm
 from jax_nvfp4._format.partition_spec import partition_spec
 from jax_nvfp4._ops.concatenate import concatenate
 from jax_nvfp4._ops.dequantize import dequantize
@@ -19,6 +20,7 @@ from jax_nvfp4.checkpoint import load_checkpoint, save_checkpoint
 __all__ = [
     "NVFP4Array",
     "PackedWeight",
+    "RMSNorm",
     "accept_packed",
     "concatenate",
     "dequantize",

@@ -68,6 +68,7 @@ class Sm120Backend(Backend):
         w: NVFP4Array,
         epilogue: Epilogue,
         input_scale: jax.Array | None,
+        group_sizes: jax.Array | None = None,
     ) -> jax.Array:
         rows = gemm_operands(x) if isinstance(x, NVFP4Array) else quantize_rows(x, input_scale)
         return gemm(rows, gemm_operands(w), epilogue, problem.out_dtype, plan.tiling)

@@ -12,6 +12,11 @@ from typing import Any
 
 from jax_nvfp4._backends import xla
 from jax_nvfp4._backends.common.interface import Backend, Codec, Gpu, Plan, Problem
+from jax_nvfp4._format.fusion import AFTER, BEFORE, fusable
+
+# What one of XLA's small kernels costs on an H200, and how fast it moves bytes.
+_LAUNCH_MICROSECONDS = 1.5
+_BYTES_PER_MICROSECOND = 3.5e6
 
 
 def _collect(attribute: str) -> dict[str, Any]:
@@ -33,7 +38,8 @@ def names_for(kind: str) -> list[str]:
 def check_shape(implementation: str | None, problem: Problem) -> None:
     """Raises if a forced backend cannot take this problem on any device."""
     if implementation is not None:
-        _refuse(implementation, BACKENDS[implementation].shape_obstacle(problem))
+        for launch in problem.launches():
+            _refuse(implementation, BACKENDS[implementation].shape_obstacle(launch))
 
 
 def plan(problem: Problem, gpu: Gpu | None, implementation: str | None = None) -> Plan:
@@ -44,7 +50,7 @@ def plan(problem: Problem, gpu: Gpu | None, implementation: str | None = None) -
     if problem.is_empty:
         return Plan(xla.BACKEND.name, "the product is empty")
     if implementation is not None:
-        return dataclasses.replace(BACKENDS[implementation].plan(problem, gpu), reason="forced")
+        return dataclasses.replace(_plan_on(BACKENDS[implementation], problem, gpu), reason="forced")
 
     # The first backend that fits is taken, unless it has an estimate and a later one's is lower.
     plans: list[Plan] = []
@@ -53,10 +59,11 @@ def plan(problem: Problem, gpu: Gpu | None, implementation: str | None = None) -
         backend = BACKENDS[name]
         if backend.device_obstacle(gpu):
             continue
-        if cause := backend.shape_obstacle(problem) or backend.drawback(problem):
+        causes = (backend.shape_obstacle(one) or backend.drawback(one) for one in problem.launches())
+        if cause := next(filter(None, causes), None):
             passed_over += [] if plans else [f"not {name}: {cause}"]
         else:
-            plans.append(backend.plan(problem, gpu))
+            plans.append(_plan_on(backend, problem, gpu))
     best = plans[0]
     if best.microseconds is not None:
         best = min(
@@ -64,6 +71,26 @@ def plan(problem: Problem, gpu: Gpu | None, implementation: str | None = None) -
         )
     return (
         dataclasses.replace(best, reason=f"{best.reason} ({'; '.join(passed_over)})") if passed_over else best
+    )
+
+
+def _plan_on(backend: Backend, problem: Problem, gpu: Gpu | None) -> Plan:
+    """Plans the backend's first launch, with the time of all of them and of the plain JAX around them."""
+    if not problem.forms:
+        return backend.plan(problem, gpu)
+    kept = fusable(problem.forms, backend.fuses(problem, gpu))
+    plans = [backend.plan(launch, gpu) for launch in problem.launches(kept)]
+    if plans[0].microseconds is None:
+        return dataclasses.replace(plans[0], fused=kept)
+
+    plain, passes = problem.forms - kept, []
+    if plain & BEFORE:  # It reads and writes x, unless only the gain needs its offset.
+        passes.append(0 if plain & BEFORE == {"norm_offset"} else 2 * problem.k * problem.x_dtype.itemsize)
+    if plain & AFTER:  # The products go through memory in float32.
+        passes.append(8 * problem.n)
+    time = sum(_LAUNCH_MICROSECONDS + problem.m * row_bytes / _BYTES_PER_MICROSECOND for row_bytes in passes)
+    return dataclasses.replace(
+        plans[0], fused=kept, microseconds=time + sum(one.microseconds or 0 for one in plans)
     )
 
 

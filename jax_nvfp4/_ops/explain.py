@@ -10,40 +10,54 @@ from jax.typing import DTypeLike
 from jax_nvfp4._backends import table
 from jax_nvfp4._backends.common.interface import Gpu, Plan
 from jax_nvfp4._format.array import NVFP4Array, block_count
-from jax_nvfp4._ops import matmul, ragged_dot
+from jax_nvfp4._format.fusion import RMSNorm
+from jax_nvfp4._ops import forms, matmul, ragged_dot
 from jax_nvfp4._primitive import devices
 
 
 def explain(
     x: Any,
-    w: NVFP4Array | tuple[int, ...],
+    w: Any,
     bias: Any = None,
     *,
-    quantize_x: bool = False,
+    norm: RMSNorm | None = None,
+    gated: str | None = None,
+    residual: Any = None,
+    gather: Any = None,
+    combine: Any = None,
+    quantize_x: bool | str = False,
     input_scale: Any = None,
     preferred_element_type: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> Plan:
     """The `implementation` that `matmul` would use on this device and the `reason`, or the call's error.
 
-    `x` and `w` may be arrays, abstract arrays or shapes. A shape stands for bfloat16. If `w` is
-    `[G, K, N]`, the answer is for `ragged_dot`. Under a mesh, pass one device's shapes.
+    The plan's `fused` names the forms that the kernel computes. Arrays may be abstract, and `x` and each
+    weight may be shapes, which stand for bfloat16. If `w` is `[G, K, N]`, the answer is for `ragged_dot`.
+    Under a mesh, pass one device's shapes.
     """
     gpu = _gpu_of(x, w)
     x = jax.ShapeDtypeStruct(x, jnp.bfloat16) if isinstance(x, tuple | list) else x
-    w = w if isinstance(w, NVFP4Array) else _abstract_weight(tuple(getattr(w, "shape", w)))
+    several = forms.is_several(w) and not all(isinstance(size, int | np.integer) for size in w)
+    weights = [
+        one if isinstance(one, NVFP4Array) else _abstract_weight(tuple(getattr(one, "shape", one)))
+        for one in (w if several else [w])
+    ]
+    ragged = gather is not None or combine is not None or any(one.ndim == 3 for one in weights)
+    if ragged and bias is not None:
+        raise ValueError("ragged_dot takes no bias, and matmul's w must have shape [K, N].")
     problems = []
 
-    def describe(x: Any, w: NVFP4Array, bias: Any) -> None:
+    def describe(x: Any, w: Any, bias: Any, norm: Any, residual: Any, gather: Any, combine: Any) -> None:
+        options = quantize_x, input_scale, preferred_element_type, implementation
         operation: ragged_dot.RaggedDot | matmul.Matmul
-        if w.ndim == 3 and not quantize_x and bias is None and input_scale is None:
-            operation, operands = ragged_dot.prepare(x, w, preferred_element_type, implementation)
+        if ragged:
+            operation, operands = ragged_dot.prepare(x, w, norm, gated, residual, gather, combine, *options)
         else:
-            options = quantize_x, input_scale, preferred_element_type, implementation
-            operation, operands = matmul.prepare(x, w, {"bias": bias}, *options)
-        problems.append(operation.problem(operands["x"], w))
+            operation, operands = matmul.prepare(x, w, {"bias": bias}, norm, gated, residual, *options)
+        problems.append(operation.problem(operands))
 
-    jax.eval_shape(describe, x, w, bias)
+    jax.eval_shape(describe, x, weights if several else weights[0], bias, norm, residual, gather, combine)
     return table.plan(problems[0], gpu, implementation)
 
 

@@ -3,6 +3,7 @@
 | A batch axis that is on      | becomes                                       |
 | ---------------------------- | --------------------------------------------- |
 | the operation's `rows` alone | more rows                                     |
+| else, any fused form         | plain JAX around plain products               |
 | the weight                   | a stack of weights, for `compute_stack`       |
 | else, the epilogue           | an epilogue in plain JAX, after the product   |
 | anything else                | a loop, since the weight must not be copied   |
@@ -17,20 +18,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_nvfp4._backends.common.interface import Gpu
-from jax_nvfp4._format.epilogue import EPILOGUE_AXES
 from jax_nvfp4._primitive.operation import Leaf, Results, Signature
 
 
 def compute_batched(gpu: Gpu | None, signature: Signature, *arrays: jax.Array) -> Results:
     operation, leaves = signature.operation, signature.leaves
     not_rows = {axis for leaf in leaves if leaf.operand not in operation.rows for axis in leaf.batch_axes}
-    stack_axes = sorted(not_rows & set(leaves[signature.weight].batch_axes))
+    stack_axes = sorted(not_rows & set(leaves[signature.weights[0]].batch_axes))
+    if not_rows and operation.unbatchable(signature, not_rows, set(stack_axes)):
+        return operation.unfused(signature, signature.tree.unflatten(arrays))
     if looped := not_rows - set(stack_axes):
-        if any(leaf.operand in EPILOGUE_AXES and looped & set(leaf.batch_axes) for leaf in leaves):
-            operands = signature.tree.unflatten(arrays)
-            return operation.unfused(
-                signature, operands, lambda rest, arrays: compute_batched(gpu, rest, *arrays)
-            )
         return _loop(gpu, signature, arrays, min(looped))
 
     batch = signature.batch_shape([array.shape for array in arrays])

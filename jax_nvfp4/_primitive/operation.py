@@ -11,17 +11,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
 from jax_nvfp4._backends.common.interface import Gpu
 from jax_nvfp4._format.array import BLOCK_SIZE, NVFP4Array
+from jax_nvfp4._format.fusion import SUFFIXES, Operands
 from jax_nvfp4._format.swizzle import TILE_ROWS
 
 Shape = tuple[int, ...]
-Operands = dict[str, Any]  # Each is an array or an NVFP4Array.
 Results = Sequence[jax.Array]
 
 
@@ -35,6 +34,11 @@ class Operation:
     rows: ClassVar[tuple[str, ...]] = ()
     # Those of `rows` that `compute` also takes without that axis, as one value for all rows.
     shared_rows: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def parallel_axes(self) -> tuple[str, ...]:
+        """Core axes that stand for each other in different results. One mesh axis can split them all."""
+        return ()
 
     def axes(self) -> tuple[Mapping[str, str], tuple[str, ...]]:
         """The core axes, one letter each, of every possible operand (the weight first) and of the results.
@@ -63,9 +67,17 @@ class Operation:
         """The results on one device, when `mesh_axes` split an axis that some result lacks."""
         raise NotImplementedError
 
-    def unfused(self, signature: Signature, operands: Operands, compute: Callable[..., Results]) -> Results:
-        """Applies the epilogue in plain JAX, to what `compute(signature, arrays)` gives for the rest."""
+    def unbatchable(self, signature: Signature, axes: set[int], stack_axes: set[int]) -> bool:
+        """Whether it must be `unfused` to take these batch `axes`, which are not only on its `rows`."""
+        return False
+
+    def unfused(self, signature: Signature, operands: Operands) -> Results:
+        """The results on one device, from simpler operations and plain JAX."""
         raise NotImplementedError
+
+    def for_partitioner(self, signature: Signature, operands: Operands) -> Results | None:
+        """The results from simpler operations, if XLA's partitioner would gather this one's weight."""
+        return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,10 +115,10 @@ class Signature:
         return str(self.operation)
 
     @property
-    def weight(self) -> int:
-        """The position of the weight's first array."""
-        name = next(iter(self.operation.axes()[0]))
-        return [leaf.operand for leaf in self.leaves].index(name)
+    def weights(self) -> list[int]:
+        """The position of each weight's first array."""
+        name, names = next(iter(self.operation.axes()[0])), [leaf.operand for leaf in self.leaves]
+        return [names.index(name + suffix) for suffix in SUFFIXES if name + suffix in names]
 
     def bind(self, arrays: Sequence[jax.Array], partitioning: Any = None) -> Results:
         """Applies the primitive: to one device's arrays, unless `partitioning` comes from `sharding`."""
@@ -130,16 +142,20 @@ class Signature:
         batch, types = self.batch_shape(shapes), self.operation.result_types(self.core_operands(shapes))
         return [((*batch, *shape), np.dtype(dtype)) for shape, dtype in types]
 
-    def leaf_of(self, operand: str) -> Leaf:
-        """That of a dense operand."""
-        (leaf,) = (leaf for leaf in self.leaves if leaf.operand == operand)
-        return leaf
+    def over_batch(self, function: Callable[[Operands], Results], operands: Operands) -> Results:
+        """Maps a function over the batch axes, but for the last ones if they are only more rows."""
+        operation, rank = self.operation, self.batch_rank
+        has_rows = [leaf.operand in {*operation.rows} - {*operation.shared_rows} for leaf in self.leaves]
+        while rank and [rank - 1 in leaf.batch_axes for leaf in self.leaves] == has_rows:
+            rank -= 1
 
-    def broadcastable(self, leaf: Leaf, array: jax.Array) -> jax.Array:
-        """The array with size 1 on the batch axes that it lacks."""
-        return jnp.expand_dims(
-            array, [axis for axis in range(self.batch_rank) if axis not in leaf.batch_axes]
-        )
+        def mapped(*arrays: jax.Array) -> Results:
+            return function(self.tree.unflatten(arrays))
+
+        outer: Callable[..., Results] = mapped
+        for axis in reversed(range(rank)):
+            outer = jax.vmap(outer, tuple(0 if axis in leaf.batch_axes else None for leaf in self.leaves))
+        return outer(*jax.tree.leaves(operands))
 
     def batched(self, flags: Sequence[bool]) -> Signature:
         """This signature with one more batch axis, in front, on the flagged arrays."""
@@ -149,12 +165,6 @@ class Signature:
         )
         return dataclasses.replace(self, leaves=leaves, batch_rank=self.batch_rank + 1)
 
-    def with_operands(self, operands: Operands, added: Sequence[Leaf] = ()) -> Signature:
-        """This signature for `operands`, which lack some of its own or have those that are `added`."""
-        kept = [leaf for leaf in (*self.leaves, *added) if leaf.operand in operands]
-        leaves = tuple(sorted(kept, key=lambda leaf: leaf.operand))
-        return dataclasses.replace(self, tree=jax.tree.structure(operands), leaves=leaves)
-
 
 def _leaf_axes(operand: Any, axes: str) -> list[str]:
     """The core axes of each array of an operand."""
@@ -163,7 +173,7 @@ def _leaf_axes(operand: Any, axes: str) -> list[str]:
     if operand.swizzled_for is None:
         return [axes, axes, axes[:-1]]
     # Swizzled scales can be split only into whole tiles, and only along N.
-    return [axes, axes, axes[:-1], "rc" if operand.swizzled_for[0] % TILE_ROWS else "nc"]
+    return [axes, axes, axes[:-1], "rc" if operand.swizzled_for[0] % TILE_ROWS else axes[-2] + "c"]
 
 
 def max_k_shards(k: Any) -> int:

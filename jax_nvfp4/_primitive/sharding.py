@@ -57,21 +57,25 @@ def _partition(
 
     So a mesh axis that splits both, as in FSDP, gathers the packed weight. No block of 16 is ever cut.
     """
-    axes, operation = _Axes.of(signature, shapes), signature.operation
+    axes, operation, weights = _Axes.of(signature, shapes), signature.operation, signature.weights
     requests = [
-        (isinstance(label, str), leaf.operand not in operation.rows, i != signature.weight, label, entry)
+        (isinstance(label, str), leaf.operand not in operation.rows, i not in weights, label, entry)
         for i, (leaf, labels, spec) in enumerate(zip(signature.leaves, axes.arrays, specs, strict=True))
         for label, entry in zip(labels, spec, strict=False)
-        if i == signature.weight or isinstance(label, int)
+        if i in weights or isinstance(label, int)
     ]
     chosen: dict[Label, tuple[Any, ...]] = {}
     for *_, label, entry in sorted(requests, key=lambda request: request[:3]):
-        free = tuple(axis for axis in mesh_axes(entry) if not any(axis in taken for taken in chosen.values()))
+        parallel = operation.parallel_axes if label in operation.parallel_axes else ()
+        used = {axis for other, taken in chosen.items() if other not in parallel for axis in taken}
+        free = tuple(axis for axis in mesh_axes(entry) if axis not in used)
         if free and axes.max_shards.get(label, 1) % shard_count(mesh, free) == 0:
             chosen.setdefault(label, free)
 
     contracted = [
-        taken for label, taken in chosen.items() if any(label not in labels for labels in axes.results)
+        taken
+        for label, taken in chosen.items()
+        if label not in operation.parallel_axes and any(label not in labels for labels in axes.results)
     ]
     reduced = tuple(axis for taken in contracted for axis in taken)
 
@@ -109,13 +113,13 @@ def _shardy_rule(
     return rule, {"reduction_factors": contracted}
 
 
-def _sharding_hint(x: jax.Array, weight: jax.Array) -> jax.Array:
+def _sharding_hint(x: jax.Array, weights: Sequence[jax.Array]) -> jax.Array:
     """A dummy operand with the rows of `x` that is larger than the weight. It is never computed.
 
     Where a mesh axis splits both the rows and the weight, Shardy lays out the result after the larger
     operand. This makes that the rows, as `_partition` has it.
     """
-    padding = weight.size // math.prod(x.shape[:-1]) + 1
+    padding = max(weight.size for weight in weights) // math.prod(x.shape[:-1]) + 1
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)])
 
 
@@ -139,6 +143,8 @@ def _spec_on(mesh: jax.sharding.Mesh, array: jax.ShapeDtypeStruct) -> PartitionS
 
 def partitioned(signature: Signature, *arrays: jax.Array) -> Results:
     """Applies the primitive in a program on several devices, in a form that XLA's partitioner can split."""
+    if results := signature.operation.for_partitioner(signature, signature.tree.unflatten(arrays)):
+        return results
     shapes = [array.shape for array in arrays]
     hinted = [i for i, leaf in enumerate(signature.leaves) if leaf.operand == "x"][:1]
 
@@ -167,7 +173,8 @@ def partitioned(signature: Signature, *arrays: jax.Array) -> Results:
     function.def_partition(
         partition, decode_shardings=False, sharding_rule=lambda *_: _shardy_rule(signature, shapes, hinted)
     )
-    return function(*arrays, *(_sharding_hint(arrays[i], arrays[signature.weight]) for i in hinted))
+    weights = [arrays[i] for i in signature.weights]
+    return function(*arrays, *(_sharding_hint(arrays[i], weights) for i in hinted))
 
 
 @functools.cache

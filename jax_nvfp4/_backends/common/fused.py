@@ -1,15 +1,17 @@
 """Backends whose kernel reads the packed weight itself, in one custom call."""
 
-from collections.abc import Mapping
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import jax
+import numpy as np
 
 from jax_nvfp4._backends import cuda
 from jax_nvfp4._backends.common import extension, planner
 from jax_nvfp4._backends.common.interface import Backend, Gpu, Plan, Problem
 from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._format.epilogue import Epilogue
+from jax_nvfp4._format.fusion import ACTIVATIONS, SUFFIXES, Operands
 
 # XLA's precisions for float32 that two bfloat16 terms, with 16 significant bits, live up to.
 _FAST_PRECISIONS = (None, "default", "bfloat16", "high", "tensorfloat32")
@@ -34,11 +36,39 @@ class FusedBackend(Backend):
         epilogue: Epilogue,
         group_sizes: jax.Array | None = None,
     ) -> jax.Array:
-        result = jax.ShapeDtypeStruct((problem.m, problem.n), problem.out_dtype)
-        operands = self.x_operand(x), w.codes, w.block_scales, w.scale_bits
-        return extension.custom_call(
-            self.handler, result, operands, {**epilogue, "group_sizes": group_sizes}, plan.tiling
+        return self.call(plan, problem, {"x": x, "w": w, **epilogue, "group_sizes": group_sizes})[0]
+
+    def compute(self, plan: Plan, problem: Problem, operands: Operands) -> Sequence[jax.Array]:
+        return (
+            self.call(plan, problem, operands) if problem.forms else super().compute(plan, problem, operands)
         )
+
+    def call(self, plan: Plan, problem: Problem, operands: Operands) -> Sequence[jax.Array]:
+        """Calls the handler. All operands but `x` and the first weight are optional ones, by their names."""
+        optional = dict(operands)
+        x, w = self.x_operand(optional.pop("x")), optional.pop("w")
+        for suffix in SUFFIXES[1:]:
+            if (other := optional.pop("w" + suffix, None)) is not None:
+                leaves = {
+                    "codes": other.codes,
+                    "block_scales": other.block_scales,
+                    "row_scales": other.scale_bits,
+                }
+                optional |= {name + suffix: leaf for name, leaf in leaves.items()}
+
+        fusion, attributes = problem.fusion, dict[str, Any]()
+        if fusion.norm_epsilon is not None:
+            attributes["norm_epsilon"] = np.float32(fusion.norm_epsilon)
+        if fusion.norm_offset:
+            attributes["norm_offset"] = np.float32(fusion.norm_offset)
+        if fusion.activation is not None:
+            attributes["activation"] = np.int32(1 + list(ACTIVATIONS).index(fusion.activation))
+        # The products that a combination sums go through scratch memory, which is one more result.
+        scratch = [jax.ShapeDtypeStruct((problem.m, problem.results[0].shape[1]), np.float32)]
+        results = problem.results + (scratch if problem.combined else [])
+        required = x, w.codes, w.block_scales, w.scale_bits
+        outputs = extension.custom_call(self.handler, results, required, optional, plan.tiling, **attributes)
+        return outputs[: len(problem.results)]
 
 
 class TensorCoreBackend(FusedBackend):

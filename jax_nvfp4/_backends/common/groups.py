@@ -13,6 +13,15 @@ from jax_nvfp4._format.array import NVFP4Array
 _FEWEST_ROWS = 8
 
 
+def group_ends(group_sizes: jax.Array, m: int) -> jax.Array:
+    """The row at which each group ends, of `m` rows. With no groups, it is `[0]`."""
+    if group_sizes.shape == (0,):
+        return jnp.zeros(1, jnp.int32)
+    # A sum that stops at M is associative, and cannot overflow.
+    sizes = jnp.clip(group_sizes, 0, m).astype(jnp.uint32)
+    return lax.associative_scan(lambda a, b: jnp.minimum(a + b, m), sizes).astype(jnp.int32)
+
+
 def for_each_group(
     product: Callable[[jax.Array, NVFP4Array], jax.Array],
     x: jax.Array,
@@ -27,10 +36,7 @@ def for_each_group(
     if 0 in (m, groups, columns, x.shape[1]):
         return y
     height = jax.core.min_dim(m, jax.core.max_dim(_FEWEST_ROWS, (m + groups - 1) // groups))
-
-    # A sum that stops at M is associative, and cannot overflow.
-    sizes = jnp.clip(group_sizes, 0, m).astype(jnp.uint32)
-    ends = lax.associative_scan(lambda a, b: jnp.minimum(a + b, m), sizes).astype(jnp.int32)
+    ends = group_ends(group_sizes, m)
 
     def multiply_tile(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         begin, y = state

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from collections.abc import Set as AbstractSet
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -11,9 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_nvfp4._backends.common import extension
+from jax_nvfp4._backends.common.groups import group_ends
 from jax_nvfp4._format import specification
 from jax_nvfp4._format.array import NVFP4Array
-from jax_nvfp4._format.epilogue import Epilogue, apply_epilogue
+from jax_nvfp4._format.epilogue import Epilogue, apply_epilogue, epilogue_in
+from jax_nvfp4._format.fusion import AFTER, Fusion, Operands
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,19 +37,51 @@ class Problem:
     """A product on one device. A size may be symbolic, in an exported program."""
 
     m: Any  # Over all groups.
-    n: Any
+    n: Any  # Over all weights, and over both gate and up.
     k: Any
     x_dtype: np.dtype
     out_dtype: np.dtype
     # "stacked" is a stack of weights that each meet equally many rows, and "ragged" one with group sizes.
     kind: Literal["dense", "stacked", "ragged"] = "dense"
     groups: Any = 1
-    quantized_x: bool = False
+    quantized_x: bool | str = False  # A value of `quantize_x`, and True for a packed x.
     precision: str | None = None  # XLA's, for float32 x.
+    # The fused forms, by their names in _format/fusion.py, and what a kernel may need to know of them.
+    forms: frozenset[str] = frozenset()
+    fusion: Fusion = Fusion()  # noqa: RUF009
+    widths: tuple[Any, ...] = ()  # Each weight's N, if there are several.
+    gathered_rows: Any = None  # How many rows x has, with "gather".
+    combined: tuple[Any, ...] = ()  # The shape of the positions, with "combine".
+    gain_dtype: np.dtype | None = None
+    residual_dtype: np.dtype | None = None
 
     @property
     def sizes(self) -> tuple[Any, ...]:
-        return self.m, self.n, self.k, self.groups
+        gathered = () if self.gathered_rows is None else (self.gathered_rows,)
+        return self.m, self.n, self.k, self.groups, *self.widths, *gathered, *self.combined
+
+    @property
+    def results(self) -> list[jax.ShapeDtypeStruct]:
+        rows = self.combined[0] if self.combined else self.m
+        widths = (self.n // 2,) if "gated" in self.forms else self.widths or (self.n,)
+        return [jax.ShapeDtypeStruct((rows, n), self.out_dtype) for n in widths]
+
+    def launches(self, kept: frozenset[str] = frozenset()) -> list[Problem]:
+        """The products that remain if plain JAX does all forms but the `kept` ones."""
+        gain_dtype = np.dtype(np.float32) if "norm_offset" in self.forms - kept else self.gain_dtype
+        rest = dataclasses.replace(
+            self,
+            out_dtype=np.dtype(np.float32) if (self.forms - kept) & AFTER else self.out_dtype,
+            forms=kept,
+            fusion=self.fusion.only(kept),
+            gathered_rows=self.gathered_rows if "gather" in kept else None,
+            combined=self.combined if "combine" in kept else (),
+            gain_dtype=gain_dtype if "norm" in kept else None,
+            residual_dtype=self.residual_dtype if "residual" in kept else None,
+        )
+        if kept & {"weights", "gated"}:
+            return [rest]
+        return [dataclasses.replace(rest, n=n, widths=()) for n in self.widths or (self.n,)]
 
     @property
     def is_symbolic(self) -> bool:
@@ -65,9 +100,11 @@ class Plan:
     reason: str
     tiling: Mapping[str, int] = dataclasses.field(default_factory=dict, repr=False, hash=False)
     microseconds: float | None = dataclasses.field(default=None, repr=False)  # Where a cost model knows.
+    fused: frozenset[str] = frozenset()  # The forms that its kernel computes. Plain JAX does the others.
 
     def __str__(self) -> str:
-        return f"{self.implementation}: {self.reason}"
+        fused = f"; it fuses {', '.join(sorted(self.fused))}" if self.fused else ""
+        return f"{self.implementation}: {self.reason}{fused}"
 
 
 class Implementation:
@@ -128,9 +165,28 @@ class Backend(Implementation):
         """Why it should take this problem only when forced."""
         return None
 
+    def fuses(self, problem: Problem, gpu: Gpu | None) -> AbstractSet[str]:
+        """The forms that its kernel should compute, in a problem whose plain products it can take.
+
+        Its other methods see only problems with these forms, or with fewer.
+        """
+        return frozenset()
+
     def plan(self, problem: Problem, gpu: Gpu | None) -> Plan:
         """Its best plan for a problem that it can take, and that is not empty."""
         raise NotImplementedError
+
+    def compute(self, plan: Plan, problem: Problem, operands: Operands) -> Sequence[jax.Array]:
+        """The problem's `results`. A backend that fuses any form overrides this."""
+        x, w, epilogue, sizes = (
+            operands["x"],
+            operands["w"],
+            epilogue_in(operands),
+            operands.get("group_sizes"),
+        )
+        if problem.quantized_x:
+            return [self.matmul_4_bit(plan, problem, x, w, epilogue, operands.get("input_scale"), sizes)]
+        return [self.matmul(plan, problem, x, w, epilogue, sizes)]
 
     def matmul(
         self,
@@ -152,6 +208,7 @@ class Backend(Implementation):
         w: NVFP4Array,
         epilogue: Epilogue,
         input_scale: jax.Array | None,
+        group_sizes: jax.Array | None = None,
     ) -> jax.Array:
         """The same for a 4-bit `x`. A dense one is quantized first, under `input_scale` or each row's own.
 
@@ -165,10 +222,15 @@ class Backend(Implementation):
             x = NVFP4Array(codes, block_scales, scale.view(jnp.uint32))
         exact = self.codec.dequantize(x, np.dtype(jnp.bfloat16), scaled=False)
         accumulators = self.matmul(
-            plan, dataclasses.replace(problem, out_dtype=np.dtype(np.float32)), exact, w, {}
+            plan, dataclasses.replace(problem, out_dtype=np.dtype(np.float32)), exact, w, {}, group_sizes
         )
-        accumulators *= x.to_packed()[2][:, None]
-        if problem.kind == "dense":
+        scale = x.to_packed()[2]
+        if group_sizes is not None:  # Rows in no group are zeros, whatever they hold.
+            scale = jnp.where(
+                jnp.arange(problem.m, dtype=jnp.int32) < group_ends(group_sizes, problem.m)[-1], scale, 0
+            )
+        accumulators *= scale[:, None]
+        if problem.kind != "stacked":
             return apply_epilogue(epilogue, accumulators, problem.out_dtype)
         stacked = accumulators.reshape(problem.groups, problem.m // problem.groups, problem.n)
         return jax.vmap(apply_epilogue, (0, 0, None))(epilogue, stacked, problem.out_dtype).reshape(
