@@ -17,8 +17,8 @@ string(REGEX MATCHALL "[^;, ]+" requested "${requested}")
 foreach(entry IN LISTS requested)
   string(REGEX REPLACE "\\.|[af]$" "" arch "${entry}")
   if(NOT arch MATCHES "^[0-9]+$" OR arch LESS 75)
-    message(FATAL_ERROR "JAX_NVFP4_CUDA_ARCHS holds '${entry}'. It must be 'all', 'none', or compute "
-                        "capabilities from 75 up, such as '80,90a'.")
+    message(FATAL_ERROR "JAX_NVFP4_CUDA_ARCHS holds '${entry}'. It must be 'all', 'cpu', 'none', or "
+                        "compute capabilities from 75 up, such as '80,90a'.")
   endif()
   list(APPEND NVFP4_ARCHS ${arch})
 endforeach()

@@ -1,3 +1,5 @@
+#include "handlers/handler.h"
+
 #include "handlers/buffers.h"
 
 namespace nvfp4 {

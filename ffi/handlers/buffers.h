@@ -8,7 +8,8 @@
 #include <string>
 #include <string_view>
 
-#include "handlers/handler.h"
+#include "handlers/errors.h"
+#include "kernels/common/epilogue.h"
 
 namespace nvfp4 {
 

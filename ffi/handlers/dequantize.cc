@@ -1,6 +1,7 @@
 #include "kernels/codec/dequantize.h"
 
 #include "handlers/buffers.h"
+#include "handlers/handler.h"
 
 namespace nvfp4 {
 namespace {

@@ -28,10 +28,6 @@ int loaded_sources() {
   return loaded.size();
 }
 
-ffi::Error invalid_argument(const std::string& message) {
-  return ffi::Error::InvalidArgument("jax_nvfp4: " + message);
-}
-
 ffi::Error cuda_status(const char* step, cudaError_t status) {
   if (status == cudaSuccess) return ffi::Error::Success();
   return ffi::Error::Internal(std::string("jax_nvfp4: ") + step + " failed: " + cudaGetErrorString(status));

@@ -1,4 +1,4 @@
-// What every handler shares: registration, loading its kernels, device attributes and errors.
+// What every CUDA handler shares: registration, loading its kernels, device attributes and errors.
 //
 // Python has checked a call already, but a custom call can also come from a stored or hand-made program. So a
 // handler checks every buffer before it touches CUDA, and reports instead of aborting. It never allocates or
@@ -11,14 +11,9 @@
 #include <initializer_list>
 #include <string>
 
+#include "handlers/errors.h"
 #include "plan/plan.h"
 #include "registry.h"
-#include "xla/ffi/api/ffi.h"
-
-#define NVFP4_RETURN_IF_ERROR(expression)                                      \
-  do {                                                                         \
-    if (::xla::ffi::Error error = (expression); error.failure()) return error; \
-  } while (false)
 
 // Makes `function`, with its xla::ffi `binding`, the custom-call target "nvfp4_<name>".
 //
@@ -40,8 +35,6 @@
 
 namespace nvfp4 {
 
-namespace ffi = xla::ffi;
-
 // The start of every binding. The function's first parameter is the cudaStream_t.
 inline auto bind_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
 
@@ -51,8 +44,6 @@ inline auto bind_initialize() {
 
 // Calls each loader that has not yet run for this device, which must be the current one.
 ffi::Error load_once(int32_t ordinal, std::initializer_list<KernelLoader> loaders);
-
-ffi::Error invalid_argument(const std::string& message);
 
 // Success, or an error that names the step and what CUDA said.
 ffi::Error cuda_status(const char* step, cudaError_t status);

@@ -7,8 +7,8 @@
 //   results      one for each weight, or one if gated. A combined sum is followed by scratch, float32 [M, N].
 #pragma once
 
-#include "handlers/buffers.h"
-#include "kernels/common/problem.h"
+#include "handlers/handler.h"
+#include "handlers/problem.h"
 
 // Makes "nvfp4_<name>" the handler of `launch`, a MatmulLaunch, which gets no call with a form outside
 // `forms`. The other arguments are NVFP4_HANDLER's loaders.
@@ -22,12 +22,6 @@ namespace nvfp4 {
 
 using MatmulLaunch = ffi::Error (*)(const MatmulProblem&, const ffi::Dictionary& attributes, const Device&,
                                     cudaStream_t);
-
-// Checks the buffers, and describes them. A weight of rank 3 is a stack, and an x of rank 3 is split.
-// Refuses a call that has a form outside `fusable`.
-ffi::Error parse_matmul(const Buffer& x, const Buffer& codes, const Buffer& block_scales,
-                        const Buffer& scale_bits, OptionalOperands optional, ffi::RemainingRets results,
-                        const ffi::Dictionary& attributes, Forms fusable, MatmulProblem* problem);
 
 template <MatmulLaunch kLaunch, Forms kFusable>
 ffi::Error run_matmul(cudaStream_t stream, int32_t ordinal, Buffer x, Buffer codes, Buffer block_scales,
@@ -53,7 +47,16 @@ inline auto bind_matmul() {
       .Attrs();
 }
 
-ProblemShape shape_of(const MatmulProblem& problem);
+inline ProblemShape shape_of(const MatmulProblem& p) {
+  const Fusion& f = p.fusion;
+  ProblemShape shape = {p.m,      0,       p.k, p.groups,        p.group_sizes != nullptr,
+                        p.x_type, f.forms, {},  f.combine.tokens};
+  for (int i = 0; i < f.weight_count; ++i) {
+    shape.n += f.weights[i].n;
+    if (f.forms & kSeveralResults) shape.result_n[i] = f.weights[i].n;
+  }
+  return shape;
+}
 
 inline ffi::Error cannot_run(const char* kernel, const std::string& cause) {
   return invalid_argument(kernel + (" cannot run this call: " + cause));

@@ -1,6 +1,7 @@
 #include "kernels/codec/quantize.h"
 
 #include "handlers/buffers.h"
+#include "handlers/handler.h"
 #include "kernels/codec/block.h"
 
 namespace nvfp4 {

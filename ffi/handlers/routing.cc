@@ -1,6 +1,7 @@
 #include "kernels/routing_sm80/routing.h"
 
 #include "handlers/buffers.h"
+#include "handlers/handler.h"
 
 namespace nvfp4 {
 namespace {

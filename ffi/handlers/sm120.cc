@@ -1,5 +1,6 @@
 // The three custom calls of the SM120 path: quantize activations, swizzle scales, multiply.
 #include "handlers/buffers.h"
+#include "handlers/handler.h"
 #include "kernels/gemm_sm120/gemm.h"
 #include "kernels/gemm_sm120/swizzle.h"
 

@@ -1,4 +1,4 @@
-#include "handlers/matmul.h"
+#include "handlers/problem.h"
 
 #include <algorithm>
 
@@ -173,17 +173,6 @@ ffi::Error parse_matmul(const Buffer& x, const Buffer& codes, const Buffer& bloc
   const Weight& first = f.weights[0];
   p.n = first.n, p.codes = first.codes, p.block_scales = first.block_scales, p.epilogue = first.epilogue;
   return optional.check_all_taken();
-}
-
-ProblemShape shape_of(const MatmulProblem& p) {
-  const Fusion& f = p.fusion;
-  ProblemShape shape = {p.m,      0,       p.k, p.groups,        p.group_sizes != nullptr,
-                        p.x_type, f.forms, {},  f.combine.tokens};
-  for (int i = 0; i < f.weight_count; ++i) {
-    shape.n += f.weights[i].n;
-    if (f.forms & kSeveralResults) shape.result_n[i] = f.weights[i].n;
-  }
-  return shape;
 }
 
 }  // namespace nvfp4

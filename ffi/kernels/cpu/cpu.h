@@ -1,0 +1,18 @@
+// Products on a CPU. Nothing here knows of XLA or Python.
+#pragma once
+
+#include <vector>
+
+#include "kernels/common/problem.h"
+#include "kernels/cpu/path.h"
+#include "kernels/cpu/threads.h"
+
+namespace nvfp4::cpu {
+
+// The paths that this CPU can run, fastest first.
+const std::vector<const Path*>& supported_paths();
+
+// Computes a problem that has no fused forms, and an x that is not split. False if memory ran out.
+bool matmul(const MatmulProblem& problem, const Path& path, const ThreadPool& pool);
+
+}  // namespace nvfp4::cpu

@@ -1,0 +1,218 @@
+// The product on one thread, for any instruction set.
+//
+// A vector's lanes lie along K, so the weight is read as it is stored, and each result has one vector of
+// float32 accumulators. The order of its sum depends only on K: a row gets the same bits in both main loops,
+// whatever M, the tiles and the threads are.
+//
+//   rows of x        main loop
+//   up to kFewRows   decodes weights in registers, and multiplies them at once
+//   more             decodes kTileN x kChunkK weights into L1, and streams a chunk of x past them from L2
+//
+// The file that includes this defines NVFP4_TARGET, the attribute that enables its instructions, and an Isa:
+//
+//   Vector                    a vector of floats, of the compiler's own kind
+//   kRegisters                how many of them the registers hold
+//   decode(codes, scales, w)  the kStepK weights of one step, in the order that is quickest
+//   k_at(i)                   which of them comes at position i. Packing puts x in the same order
+//   fma(a, b, c), sum(v)      a * b + c, and the sum of the lanes
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/cpu/elements.h"
+#include "kernels/cpu/path.h"
+
+#define NVFP4_KERNEL [[gnu::noinline]] NVFP4_TARGET
+#define NVFP4_PART [[gnu::always_inline]] NVFP4_TARGET
+
+namespace nvfp4::cpu {
+
+template <class Isa>
+class Matmul {
+  using Vector = typename Isa::Vector;
+  static constexpr int kStepVectors = kStepK * sizeof(float) / sizeof(Vector);
+  using Step = Vector[kStepVectors];
+  using Sums = Vector[kPanelN];
+
+  static constexpr int kFewRows = 4;
+  static constexpr int kTileN = 6, kTileM = Isa::kRegisters * 3 / 4 / kTileN;
+  static constexpr int kChunkK = 768, kChunkSteps = kChunkK / kStepK;
+  // Rows are short streams, for which the hardware's prefetcher comes too late.
+  static constexpr int kPrefetchBytes = 2048;
+
+  // The rows of the weight that one panel of results needs.
+  struct Panel {
+    const uint8_t *codes, *scales;
+    int64_t code_bytes, scale_bytes;  // Of a row.
+    int n;
+
+    int64_t steps() const { return ceil_div(code_bytes, 16); }
+    int64_t whole_steps() const { return code_bytes / 16; }
+    // A tile that overhangs the panel repeats its last row.
+    const uint8_t* codes_of(int row) const { return codes + std::min(row, n - 1) * code_bytes; }
+    const uint8_t* scales_of(int row) const { return scales + std::min(row, n - 1) * scale_bytes; }
+  };
+
+  // Decodes a row's last step where K ends inside it, with zeros after the end.
+  NVFP4_KERNEL static void decode_partial(const Panel& w, int row, Step& weights) {
+    uint8_t codes[16] = {}, scales[2] = {};
+    const int64_t step = w.whole_steps();
+    memcpy(codes, w.codes_of(row) + 16 * step, w.code_bytes - 16 * step);
+    memcpy(scales, w.scales_of(row) + 2 * step, w.scale_bytes - 2 * step);
+    Isa::decode(codes, scales, weights);
+  }
+
+  template <int kM>
+  NVFP4_PART static void add_step(const Step& weights, const Step* x, int64_t x_stride, Vector (&sums)[kM]) {
+    NVFP4_UNROLLED for (int i = 0; i < kStepVectors; ++i) {
+      NVFP4_UNROLLED for (int m = 0; m < kM; ++m) sums[m] = Isa::fma(weights[i], x[m * x_stride][i], sums[m]);
+    }
+  }
+
+  // x is [kM, steps].
+  template <int kM>
+  NVFP4_KERNEL static void multiply_few(const Panel& w, const Step* x, Sums* sums) {
+    constexpr int kN = kM == 1 ? 4 : 2;  // Enough independent sums to hide the latency of fma.
+    const int64_t steps = w.steps(), whole_steps = w.whole_steps();
+    const int64_t rows_ahead = kN * ceil_div(int64_t{kPrefetchBytes}, kN * w.code_bytes);
+    for (int top = 0; top < w.n; top += kN) {
+      const uint8_t *codes[kN], *scales[kN];
+      NVFP4_UNROLLED for (int n = 0; n < kN; ++n) codes[n] = w.codes_of(top + n),
+                                                  scales[n] = w.scales_of(top + n);
+      const uint8_t* next_codes = codes[0] + rows_ahead * w.code_bytes;
+      const uint8_t* next_scales = scales[0] + rows_ahead * w.scale_bytes;
+      Vector accumulators[kN][kM] = {};
+      for (int64_t step = 0; step < whole_steps; ++step) {
+        __builtin_prefetch(next_codes + kN * 16 * step);
+        __builtin_prefetch(next_scales + kN * 2 * step);
+        NVFP4_UNROLLED for (int n = 0; n < kN; ++n) {
+          Step weights;
+          Isa::decode(codes[n] + 16 * step, scales[n] + 2 * step, weights);
+          add_step(weights, x + step, steps, accumulators[n]);
+        }
+      }
+      NVFP4_UNROLLED for (int n = 0; n < kN; ++n) {
+        NVFP4_UNROLLED for (int m = 0; m < kM; ++m) sums[m][top + n] = accumulators[n][m];
+      }
+    }
+    for (int n = 0; n < w.n && whole_steps < steps; ++n) {
+      Step weights;
+      decode_partial(w, n, weights);
+      for (int i = 0; i < kStepVectors; ++i) {
+        for (int m = 0; m < kM; ++m)
+          sums[m][n] = Isa::fma(weights[i], x[m * steps + whole_steps][i], sums[m][n]);
+      }
+    }
+  }
+
+  // Continues sums[m][top + n], or `starts` them, with a chunk that has this many steps. x is [kM, steps].
+  template <int kM>
+  NVFP4_PART static void multiply_tile(const Step (*w)[kChunkSteps], const Step* x, int steps, bool starts,
+                                       Sums* sums, int top) {
+    Vector accumulators[kM][kTileN];
+    NVFP4_UNROLLED for (int m = 0; m < kM; ++m) {
+      NVFP4_UNROLLED for (int n = 0; n < kTileN; ++n) accumulators[m][n] =
+          starts ? Vector{} : sums[m][top + n];
+    }
+    _Pragma("GCC unroll 2") for (int i = 0; i < steps * kStepVectors; ++i) {
+      Vector xs[kM];
+      NVFP4_UNROLLED for (int m = 0; m < kM; ++m) xs[m] = reinterpret_cast<const Vector*>(x + m * steps)[i];
+      NVFP4_UNROLLED for (int n = 0; n < kTileN; ++n) {
+        Vector weights = reinterpret_cast<const Vector*>(w[n])[i];
+        NVFP4_UNROLLED for (int m = 0; m < kM; ++m) accumulators[m][n] =
+            Isa::fma(weights, xs[m], accumulators[m][n]);
+      }
+    }
+    NVFP4_UNROLLED for (int m = 0; m < kM; ++m) {
+      NVFP4_UNROLLED for (int n = 0; n < kTileN; ++n) sums[m][top + n] = accumulators[m][n];
+    }
+  }
+
+  // Chunks are as equal as can be. Few rows have one.
+  static int64_t chunk_steps(int64_t steps, int rows) {
+    return rows <= kFewRows ? steps : ceil_div(steps, ceil_div(steps, kChunkSteps));
+  }
+
+  // x is [chunks, rows, the chunk's steps].
+  NVFP4_KERNEL static void multiply_many(const Panel& w, const Step* x, int rows, Sums* sums) {
+    Step decoded[kTileN][kChunkSteps];
+    const int64_t chunk = chunk_steps(w.steps(), rows);
+    for (int64_t first = 0; first < w.steps(); first += chunk, x += rows * chunk) {
+      const int steps = std::min(chunk, w.steps() - first),
+                whole_steps = std::min(chunk, w.whole_steps() - first);
+      for (int top = 0; top < w.n; top += kTileN) {
+        for (int n = 0; n < kTileN; ++n) {
+          const uint8_t *codes = w.codes_of(top + n) + 16 * first, *scales = w.scales_of(top + n) + 2 * first;
+          const bool is_last = top + kTileN >= w.n;  // Then the next tile is the first, of the next chunk.
+          const uint8_t* next_codes =
+              is_last ? w.codes_of(n) + 16 * (first + chunk) : codes + kTileN * w.code_bytes;
+          __builtin_prefetch(is_last ? w.scales_of(n) + 2 * (first + chunk)
+                                     : scales + kTileN * w.scale_bytes);
+          for (int step = 0; step < whole_steps; ++step) {
+            __builtin_prefetch(next_codes + 16 * step);
+            Isa::decode(codes + 16 * step, scales + 2 * step, decoded[n][step]);
+          }
+          if (whole_steps < steps) decode_partial(w, top + n, decoded[n][whole_steps]);
+        }
+        int m = 0;
+        for (; m + kTileM <= rows; m += kTileM)
+          multiply_tile<kTileM>(decoded, x + m * steps, steps, !first, sums + m, top);
+        for (; m < rows; ++m) multiply_tile<1>(decoded, x + m * steps, steps, !first, sums + m, top);
+      }
+    }
+  }
+
+ public:
+  NVFP4_KERNEL static void pack(const MatmulProblem& p, Range rows, const Scratch& scratch) {
+    const int64_t chunk_k = kStepK * chunk_steps(ceil_div(p.k, kStepK), rows.size());
+    float* packed = scratch.x;
+    for (int64_t first = 0; first < p.k; first += chunk_k) {
+      for (int64_t m = rows.begin; m < rows.end; ++m) {
+        for (int64_t k = first; k < std::min(first + chunk_k, p.k); k += kStepK, packed += kStepK) {
+          float values[kStepK];
+          if (k + kStepK <= p.k) {
+            load_floats(p.x, p.x_type, m * p.k + k, kStepK, values);
+          } else {
+            std::fill_n(values, kStepK, 0.0f);
+            load_floats(p.x, p.x_type, m * p.k + k, p.k - k, values);
+          }
+          NVFP4_UNROLLED for (int i = 0; i < kStepK; ++i) packed[i] = values[Isa::k_at(i)];
+        }
+      }
+    }
+  }
+
+  NVFP4_KERNEL static void multiply(const MatmulProblem& p, const RowBlock& block, Range columns,
+                                    const Scratch& scratch) {
+    static constexpr decltype(&multiply_few<1>) kFew[kFewRows] = {multiply_few<1>, multiply_few<2>,
+                                                                  multiply_few<3>, multiply_few<4>};
+    const Epilogue& epilogue = p.epilogue;
+    const int64_t code_bytes = p.k / 2, scale_bytes = ceil_div(p.k, 16);
+    const int rows = block.rows.size();
+    const Step* const x = reinterpret_cast<const Step*>(scratch.x);
+    Sums* const sums = reinterpret_cast<Sums*>(scratch.sums);
+
+    for (int64_t column = columns.begin; column < columns.end; column += kPanelN) {
+      const int n = std::min<int64_t>(kPanelN, columns.end - column);
+      const int64_t first = block.group * p.n + column;
+      const Panel w = {p.codes + first * code_bytes, p.block_scales + first * scale_bytes, code_bytes,
+                       scale_bytes, n};
+      rows <= kFewRows ? kFew[rows - 1](w, x, sums) : multiply_many(w, x, rows, sums);
+
+      float scales[kPanelN], biases[kPanelN] = {}, results[kPanelN];
+      load_floats(epilogue.row_scales, DType::kF32, first, n, scales);
+      if (epilogue.bias.data) load_floats(epilogue.bias.data, epilogue.bias.type, first, n, biases);
+      for (int m = 0; m < rows; ++m) {
+        for (int i = 0; i < n; ++i) results[i] = Isa::sum(sums[m][i]) * scales[i] + biases[i];
+        store_floats(epilogue.y, epilogue.y_type, (block.rows.begin + m) * p.n + column, n, results);
+      }
+    }
+  }
+};
+
+template <class Isa>
+constexpr Path make_path(const char* name, bool (*is_supported)()) {
+  return {name, is_supported, Matmul<Isa>::pack, Matmul<Isa>::multiply};
+}
+
+}  // namespace nvfp4::cpu

@@ -1,0 +1,49 @@
+// A vector path: the kernels, compiled for one instruction set.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/common/problem.h"
+
+#define NVFP4_UNROLLED _Pragma("GCC unroll 32")
+
+namespace nvfp4::cpu {
+
+// Every path decodes two blocks of a weight's row at a time.
+constexpr int kStepK = 32;
+
+// The results that are summed before any is stored: the most rows of a RowBlock, by a panel of columns.
+constexpr int kBlockM = 64, kPanelN = 48;
+
+constexpr int kMostLanes = 16;
+
+struct Range {
+  int64_t begin, end;
+
+  int64_t size() const { return end - begin; }
+};
+
+// Rows of x that meet one matrix.
+struct RowBlock {
+  Range rows;
+  int64_t group;
+};
+
+// One thread's memory. Both parts are aligned for any vector.
+struct Scratch {
+  float* x;     // rows x K, padded to whole steps
+  float* sums;  // rows x kPanelN x kMostLanes
+};
+
+struct Path {
+  const char* name;
+  bool (*is_supported)();
+  // Converts rows of x to the form that `multiply` reads.
+  void (*pack)(const MatmulProblem&, Range rows, const Scratch&);
+  // Computes these columns of the result, for packed rows.
+  void (*multiply)(const MatmulProblem&, const RowBlock&, Range columns, const Scratch&);
+};
+
+extern const Path kAvx512, kAvx2, kNeon, kPortable;
+
+}  // namespace nvfp4::cpu
