@@ -9,30 +9,73 @@ updates U solve a triangular system, and everything else is a matrix product:
 
     (I + A) U = beta (V - c K S)            where A_tj = beta_t D_tj (k_t . k_j) for j < t
     outputs = c Q S + (D * Q K^T) U         S <- c_last S + (D_last K)^T U
+
+On a GPU, heads of 128 x 128 go to a kernel instead, which keeps S in registers through the whole recurrence.
 """
 
+import dataclasses
 import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_nvfp4._primitive.define import define
+from jax_nvfp4._primitive.operation import Operands, Results, Shape
+from jax_nvfp4._primitive.shortcut import Shortcut, take_shortcut
+
 _CHUNK = 64
+KERNEL_HEAD = (128, 128)
 
 
-@jax.jit
 def gated_delta_rule(
     q: jax.Array, k: jax.Array, v: jax.Array, log_decay: jax.Array, beta: jax.Array, state: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the outputs `[B, T, heads, value size]` and the new state. Everything is float32.
 
     Args:
-        q, k: `[B, T, heads, key size]`.
+        q, k: `[B, T, key heads, key size]`. Each key head serves several consecutive heads.
         v: `[B, T, heads, value size]`.
         log_decay, beta: `[B, T, heads]`. A token for which both are 0 leaves the state as it is.
         state: `[B, heads, key size, value size]`.
     """
+    operands = {"state": state, "q": q, "k": k, "v": v, "log_decay": log_decay, "beta": beta}
+    state, outputs = take_shortcut(DeltaScan(), operands)
+    return outputs, state
+
+
+@define("nvfp4_delta_scan")
+@dataclasses.dataclass(frozen=True)
+class DeltaScan(Shortcut):
+    handler = "delta_scan"
+    rows = ("state", "q", "k", "v", "log_decay", "beta")
+
+    def axes(self) -> tuple[Mapping[str, str], tuple[str, ...]]:
+        return dict(zip(self.rows, ("hkv", "tgk", "tgk", "thv", "th", "th"), strict=True)), ("hkv", "thv")
+
+    def result_types(self, operands: Operands) -> Sequence[tuple[Shape, Any]]:
+        return [(operands[name].shape, np.float32) for name in ("state", "v")]
+
+    def fits(self, operands: Operands) -> bool:
+        return operands["state"].shape[2:] == KERNEL_HEAD
+
+    def plain(self, operands: Operands) -> Results:
+        return plain_delta_rule(**operands)[::-1]
+
+    def kernel(self, operands: Operands) -> Results:
+        flat = [jax.lax.collapse(operands[name], 2) for name in self.rows]
+        call = jax.ffi.ffi_call("nvfp4_delta_scan", (flat[0], flat[3]), input_output_aliases={0: 0})
+        state, outputs = call(*flat)
+        return state.reshape(operands["state"].shape), outputs.reshape(operands["v"].shape)
+
+
+def plain_delta_rule(
+    q: jax.Array, k: jax.Array, v: jax.Array, log_decay: jax.Array, beta: jax.Array, state: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The specification of `gated_delta_rule`."""
+    q, k = (x.repeat(v.shape[2] // x.shape[2], axis=2) for x in (q, k))
     log_decay, beta = log_decay[..., None], beta[..., None]
     if q.shape[1] == 1:
         return _one_token(q[:, 0], k[:, 0], v[:, 0], log_decay[:, 0], beta[:, 0], state)

@@ -3,17 +3,16 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
 from jax_nvfp4.models._attention import AttentionSpec, append, attend
-from jax_nvfp4.models._builder import Builder, Projections, RMSNorm, along_last_axis
+from jax_nvfp4.models._builder import Builder, Projections
 from jax_nvfp4.models._config import FULL, Config
-from jax_nvfp4.models._delta_rule import gated_delta_rule
+from jax_nvfp4.models._delta_net import DeltaNetSpec, GatedDeltaNet
 from jax_nvfp4.models._families.llama import LlamaConfig
 from jax_nvfp4.models._fields import Fields
 from jax_nvfp4.models._mlp import Mixture, MixtureOfExperts
@@ -21,34 +20,6 @@ from jax_nvfp4.models._rope import Rope, read_rope, rope_keys
 from jax_nvfp4.models._step import Step
 
 LINEAR = "linear_attention"
-_L2_EPSILON = 1e-6
-
-
-@dataclasses.dataclass(frozen=True)
-class DeltaNetSpec:
-    """The hyperparameters of Gated DeltaNet. Each key head serves several consecutive value heads."""
-
-    key_heads: int
-    key_dim: int
-    value_heads: int
-    value_dim: int
-    conv_width: int
-
-    @property
-    def channels(self) -> int:
-        """The width of all queries, keys and values, which the convolution runs over."""
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
-
-    def empty_cache(self, batch: int, dtype: DTypeLike) -> "DeltaNetCache":
-        state = jnp.zeros((batch, self.value_heads, self.key_dim, self.value_dim), jnp.float32)
-        return DeltaNetCache(jnp.zeros((batch, self.conv_width - 1, self.channels), dtype), state)
-
-
-class DeltaNetCache(NamedTuple):
-    """The convolution's last inputs `[B, width - 1, channels]`, and the state of `gated_delta_rule`."""
-
-    inputs: jax.Array
-    state: jax.Array
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -155,68 +126,6 @@ class GatedAttention(Projections):
         visible, present = append(past, rotate(self.k_norm(k)), v, step, spec)
         mixed = attend(rotate(self.q_norm(q)), visible, step, spec)
         return self.o_proj(mixed * jax.nn.sigmoid(gate.reshape(mixed.shape))), present
-
-
-class CausalConvolution(nnx.Module):
-    """A depthwise convolution over time, with its weight `[channels, 1, width]` as checkpoints have it."""
-
-    def __init__(self, channels: int, width: int, build: Builder) -> None:
-        initialize = nnx.initializers.normal(width**-0.5)
-        self.weight = nnx.Param(initialize(build.rngs.params(), (channels, 1, width), build.dtype))
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """Computes float32 `[B, T, channels]` from `x [B, width - 1 + T, channels]`."""
-        taps, x = self.weight[...][:, 0].T, x.astype(jnp.float32)
-        length = x.shape[1] - len(taps) + 1
-        return functools.reduce(
-            jnp.add, (x[:, i : i + length] * along_last_axis(tap, x) for i, tap in enumerate(taps))
-        )
-
-
-class GatedDeltaNet(Projections):
-    def __init__(self, size: int, spec: DeltaNetSpec, build: Builder) -> None:
-        width = spec.value_heads * spec.value_dim
-        super().__init__("in_proj_qkvz", (spec.channels, width), functools.partial(build.linear, size), build)
-        self.spec = spec
-        self.in_proj_b, self.in_proj_a = (
-            build.gate(size, spec.value_heads),
-            build.gate(size, spec.value_heads),
-        )
-        self.conv1d = CausalConvolution(spec.channels, spec.conv_width, build)
-        # Checkpoints store these in float32, because the decay compounds over the whole sequence.
-        self.A_log = nnx.Param(jnp.zeros(spec.value_heads, jnp.float32))
-        self.dt_bias = nnx.Param(jnp.zeros(spec.value_heads, jnp.float32))
-        self.norm = RMSNorm(spec.value_dim, build.norm_epsilon, 0.0, build.dtype)
-        self.out_proj = build.linear(width, size)
-
-    def __call__(self, x: jax.Array, step: Step, past: DeltaNetCache | None) -> tuple[jax.Array, Any]:
-        spec, (batch, length, _) = self.spec, x.shape
-        past = spec.empty_cache(batch, x.dtype) if past is None else past
-        slots = step.slots[None, :, None]
-        is_token = (slots >= step.padding[:, None, None]) & (slots < step.end)
-
-        qkv, gate = self.project(x)
-        inputs = jnp.concatenate([past.inputs, jnp.where(is_token, qkv, 0)], 1)
-        key_width = spec.key_heads * spec.key_dim
-        q, k, v = jnp.split(jax.nn.silu(self.conv1d(inputs)), [key_width, 2 * key_width], -1)
-        q, k = self._unit_heads(q) * spec.key_dim**-0.5, self._unit_heads(k)
-        v = v.reshape(batch, length, spec.value_heads, spec.value_dim)
-
-        # Padding neither decays the state nor writes to it.
-        rate = jax.nn.softplus(self.in_proj_a(x) + along_last_axis(self.dt_bias[...], x))
-        log_decay = jnp.where(is_token, -jnp.exp(along_last_axis(self.A_log[...], x)) * rate, 0)
-        beta = jnp.where(is_token, jax.nn.sigmoid(self.in_proj_b(x)), 0)
-        mixed, state = gated_delta_rule(q, k, v, log_decay, beta, past.state)
-
-        gated = self.norm(mixed).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
-        last_inputs = jax.lax.dynamic_slice_in_dim(inputs, step.end - step.start, spec.conv_width - 1, 1)
-        return self.out_proj(gated.astype(x.dtype)), DeltaNetCache(last_inputs, state)
-
-    def _unit_heads(self, x: jax.Array) -> jax.Array:
-        """Splits queries or keys into heads of length 1, with a copy for each value head."""
-        x = x.reshape(*x.shape[:2], self.spec.key_heads, self.spec.key_dim)
-        x = x * jax.lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + _L2_EPSILON)
-        return x.repeat(self.spec.value_heads // self.spec.key_heads, axis=2)
 
 
 class Qwen35Block(nnx.Module):
