@@ -17,7 +17,10 @@ from jax_nvfp4.checkpoint._tensors import FP8Weight, split_name
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True, "dynamic": False, "strategy": "tensor"}
 _FP4 = {**_FP8, "num_bits": 4, "strategy": "tensor_group", "group_size": BLOCK_SIZE}
 _FP4 |= {"scale_dtype": "torch.float8_e4m3fn"}
-HOLDS_FP8_TILES = True
+
+
+def holds_fp8_tile(tile: tuple[int, int]) -> bool:
+    return True
 
 
 def _no_form(name: str, problem: str) -> CheckpointError:

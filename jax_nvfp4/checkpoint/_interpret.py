@@ -5,12 +5,13 @@
 | ModelOpt NVFP4 | `weight` U8, `weight_scale`, `weight_scale_2` (multiplies) | `weight`, an NVFP4Array |
 | compressed-tensors NVFP4 | `weight_packed`, `weight_scale`, `weight_global_scale` (divides) | the same |
 | Stacked NVFP4 experts | `<name>` U8, `<name>_weight_scale`, `<name>_weight_scale_2` | `<name>`, likewise |
-| FP8 | `weight` F8, `weight_scale` | `weight`, dense |
+| FP8 | `weight` F8, `weight_scale` or `weight_scale_inv` (both multiply) | `weight`, dense |
 | activation scale | `input_scale` (multiplies) or `input_global_scale` (divides) | `input_scale` |
 
 Shapes and dtypes are checked here, from the headers. What looks quantized and fits no row is refused.
 """
 
+import dataclasses
 import re
 
 import numpy as np
@@ -19,6 +20,7 @@ from jax_nvfp4.checkpoint._safetensors import DTYPES, Stored
 from jax_nvfp4.checkpoint._scheme import COMFYUI, Scheme
 from jax_nvfp4.checkpoint._tensors import (
     ATTENTION_SCALES,
+    FP8_BLOCK,
     FP8Weight,
     InputScale,
     NVFP4Weight,
@@ -34,13 +36,13 @@ _REFUSED = {
     r"comfy_quant": COMFYUI,
     r"svdquant_lora_[ab]": "belongs to NVFP4_SVD's low-rank correction, which is not supported",
     r"g_idx": "reorders the blocks of its layer, which is not supported",
-    r"scale_inv": "belongs to block-scaled FP8 of the DeepSeek kind, which is not supported",
+    r"(?<!\.weight_)scale_inv": "belongs to stacked block-scaled FP8, which is not supported",
     r"qweight|qzeros": "belongs to GPTQ's or AWQ's integer weights, which are not supported",
     r"weight\.absmax|quant_state\.\w+|SCB": "belongs to bitsandbytes' weights, which are not supported",
     r"proj_blocks": "holds MXFP4 weights, which are not supported",
 }
 _REFUSED_NAME = re.compile(rf"(?:^|[._])(?:{'|'.join(f'({ending})' for ending in _REFUSED)})$")
-_WEIGHT_SCALE = re.compile(r"(.*(?:weight|proj))_(?:scale|scale_2|global_scale|zero_point)$")
+_WEIGHT_SCALE = re.compile(r"(.*(?:weight|proj))_(?:scale|scale_2|scale_inv|global_scale|zero_point)$")
 _INPUT_SCALE = re.compile(r"(.*[._]|)input_(global_)?scale")
 _WEIGHT = re.compile(r"weight|proj|w\d+$")
 
@@ -145,13 +147,17 @@ def _nvfp4_weight(
 def _fp8_weight(
     weight: Stored, stem: str, scales: dict[str, Stored], scheme: Scheme, dtype: np.dtype
 ) -> FP8Weight:
-    scale = _floats(_take(weight, f"{stem}_scale", scales))
+    is_inverse = f"{stem}_scale_inv" in scales
+    scale = _floats(_take(weight, f"{stem}_scale_inv" if is_inverse else f"{stem}_scale", scales))
+    tiles = [FP8_BLOCK] if is_inverse else scheme.fp8_tiles
+    if len(scale.shape) == 4 and scale.shape[1::2] == (1, 1):  # ModelOpt's form for blocks.
+        scale, tiles = dataclasses.replace(scale, shape=scale.shape[::2]), [FP8_BLOCK]
     _check_zero_point(stem, scales)
     if len(weight.shape) != 2 or weight.size == 0:
         raise weight.error(f"is {weight.describe()}; only FP8 weights [N, K] are supported")
     n, k = weight.shape
     tile_of: dict[tuple[int, ...], tuple[int, int]] = {
-        (-(-n // rows), -(-k // columns)): (rows, columns) for rows, columns in scheme.fp8_tiles
+        (-(-n // rows), -(-k // columns)): (rows, columns) for rows, columns in tiles
     }
     tile_of |= {(): (n, k), (1,): (n, k), (1, 1): (n, k), (n,): (1, k), (n, 1): (1, k)}
     if scale.shape not in tile_of:

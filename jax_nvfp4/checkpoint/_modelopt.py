@@ -11,7 +11,7 @@ from jax_nvfp4.checkpoint._engines import experts_of
 from jax_nvfp4.checkpoint._folder import QUANT_CONFIG
 from jax_nvfp4.checkpoint._layers import Layers
 from jax_nvfp4.checkpoint._safetensors import DTYPES
-from jax_nvfp4.checkpoint._tensors import FP8Weight, split_name
+from jax_nvfp4.checkpoint._tensors import FP8_BLOCK, FP8Weight, split_name
 
 _PRODUCER = {"name": "jax-nvfp4"}
 _FP4 = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": BLOCK_SIZE}
@@ -26,15 +26,19 @@ _ALGORITHMS: dict[str, dict[str, Any]] = {
         "input_activations": {**_FP8, "dynamic": True, "strategy": "token"},
         "weights": {**_FP8, "strategy": "channel"},
     },
+    "FP8_PB_WO": {"weights": {**_FP8, "strategy": "block", "block_structure": FP8_BLOCK}},
 }
-HOLDS_FP8_TILES = False
+
+
+def holds_fp8_tile(tile: tuple[int, int]) -> bool:
+    return tile == FP8_BLOCK
 
 
 def convert(tensors: Encoded) -> Encoded:
-    """Gives each FP8 layer one of this format's two forms. `encode` has given the tensors its names.
+    """Gives each FP8 layer one of this format's three forms. `encode` has given the tensors its names.
 
-    Such a layer has one scale for its weight and one for its input, or else a scale for each row of its
-    weight and none for its input.
+    Such a layer has one scale for its weight and one for its input, or else a scale for each row or block
+    of its weight and none for its input.
     """
     rows: dict[str, int] = {}
     scales: dict[str, np.ndarray] = {}
@@ -49,11 +53,14 @@ def convert(tensors: Encoded) -> Encoded:
         del value  # Or it would stay in memory while the next one is made.
     for name, scale in scales.items():
         layer, suffix = split_name(name)
+        n = rows[layer]
         is_static = f"{layer}input_scale" in scales and scales.get(f"{layer}weight_scale", scale).size == 1
         if is_static:
             yield name, scale.squeeze()
+        elif suffix == "weight_scale" and scale.size > 1 and scale.shape not in ((n,), (n, 1)):
+            yield name, scale[:, None, :, None]
         elif suffix == "weight_scale":
-            yield name, np.full(rows[layer], scale.item(), np.float32) if scale.size == 1 else scale.squeeze()
+            yield name, np.full(n, scale.item(), np.float32) if scale.size == 1 else scale.squeeze()
 
 
 def describe(layers: Layers) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -93,7 +100,9 @@ def describe(layers: Layers) -> tuple[dict[str, Any], dict[str, Any]]:
 def _algorithm(layer: str, layers: Layers) -> str:
     weight = layers.quantized[layer]
     if isinstance(weight, FP8Weight):
-        return "FP8" if weight.scale.size == 1 else "FP8_PER_CHANNEL_PER_TOKEN"
+        if weight.scale.size == 1:
+            return "FP8"
+        return "FP8_PB_WO" if weight.tile == FP8_BLOCK else "FP8_PER_CHANNEL_PER_TOKEN"
     if layers.smoothed:
         return "NVFP4_AWQ"
     return "NVFP4" if layer in layers.calibrated else "W4A16_NVFP4"

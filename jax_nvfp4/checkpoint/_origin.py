@@ -27,7 +27,7 @@ class Origin:
         generation_config: The content of `generation_config.json`, as JSON text.
         attention_scales: The scales of an FP8 KV cache, by name, as JSON text.
         quantizes_x: Whether the checkpoint tells engines to quantize activations.
-        has_fp8: Whether it has FP8 layers, which a model holds dense.
+        has_fp8: Whether it has FP8 layers, some of which a model may hold dense.
         towers: A fingerprint of the tensors that the model ignores, or `None` if there are none. They may
             take gigabytes, so they stay in their files until the model is saved.
     """

@@ -19,6 +19,8 @@ _MODELOPT_ALGORITHMS = (
     "MIXED_PRECISION",
     "FP8",
     "FP8_PER_CHANNEL_PER_TOKEN",
+    "FP8_PB_WO",
+    "FP8_BLOCK_SCALES",
 )
 _COMPRESSED_FORMATS = (
     "nvfp4-pack-quantized",

@@ -10,6 +10,8 @@ from jax_nvfp4.checkpoint._safetensors import Stored
 
 # Scales of an FP8 KV cache or attention. Our cache keeps the model's dtype, so these change nothing.
 ATTENTION_SCALES = ("k_scale", "v_scale", "q_scale", "prob_scale", "k_bias", "v_bias")
+# The one tile of ModelOpt's FP8_PB_WO, and of scales that are named `weight_scale_inv`.
+FP8_BLOCK = (128, 128)
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -90,12 +92,15 @@ class FP8Matrix:
         """Whether it has neither one scale nor one a row."""
         return self.scale.size > 1 and self.tile != (1, self.values.shape[1])
 
+    def row_scales(self) -> np.ndarray:
+        """Returns float32 `[N, tiles along K]`: the scales that apply to each row."""
+        n, rows = len(self.values), self.tile[0]
+        return self.scale.astype(np.float32).reshape(-(-n // rows), -1).repeat(rows, 0)[:n]
+
     def to_float32(self) -> np.ndarray:
-        (n, k), (rows, columns) = self.values.shape, self.tile
-        scale = self.scale.astype(np.float32).reshape(-(-n // rows), -(-k // columns))
-        value = self.values.astype(np.float32)
-        for column, column_scale in enumerate(scale.T):
-            value[:, column * columns : (column + 1) * columns] *= column_scale.repeat(rows)[:n, None]
+        value, columns = self.values.astype(np.float32), self.tile[1]
+        for column, scale in enumerate(self.row_scales().T):
+            value[:, column * columns : (column + 1) * columns] *= scale[:, None]
         return value
 
 
@@ -113,7 +118,9 @@ class FP8Weight(Tensor):
     def read_packed(self) -> FP8Matrix:
         """Reads the values and the scale as they are stored."""
         values = self.stored.read()
-        if not np.isfinite(values).all():
+        # The bytes that are not finite are each sign's largest, and NumPy is far quicker with integers.
+        extremes = np.uint8([values.view(np.uint8).max(), values.view(np.int8).max().view(np.uint8)])
+        if not np.isfinite(extremes.view(values.dtype)).all():
             raise self.stored.error("holds a NaN or an infinity")
         return FP8Matrix(values, _read_scale(self.scale).astype(self.scale.dtype), self.tile, self.dtype)
 

@@ -26,7 +26,7 @@ from jax_nvfp4.checkpoint._tensors import FP8Matrix
 
 MAX_SHARD_BYTES = 5 * 10**9
 # Each has `convert`, which gives encoded tensors its names, and `describe`, which makes its configs.
-# `HOLDS_FP8_TILES` says whether it has a form for FP8 weights with a scale for each tile.
+# `holds_fp8_tile` says whether it has a form for FP8 weights with a scale for each such tile.
 FORMATS = {"modelopt": _modelopt, "compressed-tensors": _compressed_tensors}
 
 Tensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -83,7 +83,7 @@ def write_model(
         for name, value in tensors.items() if isinstance(tensors, Mapping) else tensors:
             if isinstance(value, FP8Matrix):
                 scheme.fp8_tiles.update([value.tile] if value.is_tiled else [])
-                is_held = FORMATS[format].HOLDS_FP8_TILES or not value.is_tiled
+                is_held = not value.is_tiled or FORMATS[format].holds_fp8_tile(value.tile)
                 if not is_held or value.values.dtype != DTYPES["F8_E4M3"]:
                     value = value.to_float32().astype(value.dtype)
             yield name, value

@@ -152,7 +152,7 @@ def _calibrate(
     """Runs the model on `batches`, and returns the chosen layers' tensors as GPTQ quantizes them."""
     # A CPU computes in float32 anyway, and is quicker when it need not convert.
     dtype = jnp.float32 if jax.default_backend() == "cpu" else None
-    model, chosen = load_from(checkpoint, dtype, None, None, progress), set(choice.packed)
+    model, chosen = load_from(checkpoint, dtype, None, None, False, progress), set(choice.packed)
     paths = [
         slot.path.rpartition(".")[0] for slot in slots_of_decoder(model) if chosen.issuperset(slot.names)
     ]

@@ -18,8 +18,10 @@ from jax_nvfp4.checkpoint import CheckpointError
 from jax_nvfp4.checkpoint._folder import Location
 from jax_nvfp4.checkpoint._read import Checkpoint, to_device
 from jax_nvfp4.checkpoint._tensors import ATTENTION_SCALES, NVFP4Weight, Tensor, is_float, split_name
+from jax_nvfp4.models._fp8 import fits_fp8, read_fp8
 from jax_nvfp4.models._slots import Slot, Source, slots_of
 from jax_nvfp4.nnx import PackedParam, set_weight
+from jax_nvfp4.nnx._fp8 import FP8Param
 from jax_nvfp4.nnx._graph import replace_child
 from jax_nvfp4.nnx._layers import install, param_of
 from jax_nvfp4.nnx._placement import dense_sharding
@@ -40,8 +42,9 @@ def fill(
 ) -> None:
     """Gives a concrete or abstract model a checkpoint's weights, in place, keeping its dtypes and shardings.
 
-    Layers end up as they are stored, NVFP4 or dense, whether or not they were swapped before. Every name and
-    shape is checked before the first layer changes. LoRA adapters are left alone.
+    Layers end up as they are stored, NVFP4 or dense, whether or not they were swapped before. FP8 weights
+    become dense, except in layers that are FP8 already. Every name and shape is checked before the first
+    layer changes. LoRA adapters are left alone.
 
     Args:
         model: Any NNX model.
@@ -59,7 +62,7 @@ def fill(
     rename = names if callable(names) else _wildcard_mapping(names or {})
     checkpoint = Checkpoint(path_or_repo)
     selection = Selection.of(None, ignore, list(checkpoint))
-    fill_from(model, checkpoint, rename, lambda name: bool(selection.reason_to_skip([name])), progress)
+    fill_from(model, checkpoint, rename, lambda name: bool(selection.reason_to_skip([name])), False, progress)
 
 
 def fill_from(
@@ -67,6 +70,7 @@ def fill_from(
     checkpoint: Checkpoint,
     rename: Callable[[str], Source],
     may_stay_unused: Callable[[str], bool],
+    keep_fp8: bool,
     progress: bool,
 ) -> None:
     """Does the work of `fill`, on an open checkpoint."""
@@ -86,7 +90,7 @@ def fill_from(
     with progress_bar("Loading", sum(load.nbytes for load in loads), "B", enabled=progress) as bar:
         for load in loads:
             with jax.transfer_guard_host_to_device("allow"):  # These transfers are what was asked for.
-                load.run()
+                load.run(keep_fp8)
             bar.update(load.nbytes)
 
 
@@ -177,8 +181,15 @@ class _Load:
             if self.checkpoint[name].shape != slot.shape[-1:]:
                 raise self.checkpoint[name].stored.error(f"must have shape {list(slot.shape[-1:])}")
 
-    def run(self) -> None:
+    def run(self, keep_fp8: bool) -> None:
         slot = self.slot
+        if isinstance(slot.holder, FP8Param):
+            keep_fp8, slot.holder = True, slot.holder.abstract_param()
+            install(slot.layers[0], slot.holder)
+        if keep_fp8 and fits_fp8(slot, self.checkpoint):
+            slot.holder = read_fp8(slot, self.checkpoint, _sharding_of(slot.holder.get_raw_value()))
+            install(slot.layers[0], slot.holder)
+            return
         if self.is_packed:
             self._install_packed()
             return

@@ -21,6 +21,7 @@ from jax_nvfp4.models._config import NAMINGS, Config
 from jax_nvfp4.models._decoder import Decoder
 from jax_nvfp4.models._fields import Fields
 from jax_nvfp4.models._fill import fill_from
+from jax_nvfp4.models._fp8 import tile_k_of
 from jax_nvfp4.models._merged import note_base_scales, read_base_scales
 from jax_nvfp4.models._slots import Slot, Source, slots_of
 
@@ -32,9 +33,10 @@ def load(
     dtype: DTypeLike | None = None,
     fuse: bool | None = None,
     mesh: Mesh | None = None,
+    keep_fp8: bool = True,
     progress: bool = True,
 ) -> Decoder:
-    """Loads a language model of a supported family, with its layers as they are stored: dense or NVFP4.
+    """Loads a language model of a supported family, with its layers as stored: dense, FP8 or NVFP4.
 
     Args:
         path_or_repo: A folder, or a Hugging Face name such as `"owner/model"`.
@@ -44,6 +46,7 @@ def load(
         fuse: Whether q/k/v and gate/up become single layers where they are stored alike, which is faster.
             By default they do, except on a mesh, where splitting their result would need communication.
         mesh: Shards the weights for tensor parallelism over this mesh's last axis, as an Auto axis.
+        keep_fp8: Whether FP8 layers stay in 8 bits, and frozen. Otherwise they become dense layers.
         progress: Whether to show a progress bar.
 
     Raises:
@@ -53,9 +56,9 @@ def load(
     checkpoint = Checkpoint(path_or_repo, experts_apart=True)
     dtype = None if dtype is None else float_dtype("dtype", dtype)
     if adapter is None:
-        return load_from(checkpoint, dtype, fuse, mesh, progress)
+        return load_from(checkpoint, dtype, fuse, mesh, keep_fp8, progress)
     opened = Adapter.open(adapter, checkpoint, read_config(checkpoint))
-    model = load_from(opened.apply(checkpoint, merge=False), dtype, fuse, mesh, progress)
+    model = load_from(opened.apply(checkpoint, merge=False), dtype, fuse, mesh, keep_fp8, progress)
     model.config = dataclasses.replace(
         model.config, fingerprint=opened.config.fingerprint, adapter_tensors=tuple(opened.replacements)
     )
@@ -65,7 +68,7 @@ def load(
 
 
 def load_from(
-    checkpoint: Checkpoint, dtype: Any, fuse: bool | None, mesh: Mesh | None, progress: bool
+    checkpoint: Checkpoint, dtype: Any, fuse: bool | None, mesh: Mesh | None, keep_fp8: bool, progress: bool
 ) -> Decoder:
     """Does the work of `load`, on an open checkpoint whose experts are apart."""
     dtype, config = checkpoint.dtype if dtype is None else dtype, read_config(checkpoint)
@@ -82,11 +85,11 @@ def load_from(
     def is_unused(name: str) -> bool:
         return config.ignores(name) or (duplicate_head and name == head)
 
-    fused = _Joinable(config, checkpoint) if (mesh is None if fuse is None else fuse) else False
+    fused = _Joinable(config, checkpoint, keep_fp8) if (mesh is None if fuse is None else fuse) else False
     model = nnx.eval_shape(lambda: Decoder(config, dtype=dtype, fuse=fused, rngs=nnx.Rngs(0)))
     if mesh is not None:
         _shard(slots_of(model, rename), mesh, config)
-    fill_from(model, checkpoint, rename, is_unused, progress)
+    fill_from(model, checkpoint, rename, is_unused, keep_fp8, progress)
     if base_scales := read_base_scales(checkpoint):
         note_base_scales(slots_of(model, rename), base_scales)
     return model
@@ -147,15 +150,17 @@ def _is_same_tensor(checkpoint: Checkpoint, *names: str) -> bool:
 
 @dataclasses.dataclass
 class _Joinable:
-    """The paths of the joined layers whose parts are all NVFP4 or all dense, and take the same input."""
+    """The paths of the joined layers whose parts are held alike, and take the same input."""
 
     config: Config
     checkpoint: Checkpoint
+    keep_fp8: bool
 
     def __contains__(self, path: Any) -> bool:
         source: Any = self.config.stored_name(path)
         layers = [layer for row in source for layer in row] if isinstance(source, list) else source
-        kinds = {isinstance(self.checkpoint.get(f"{layer}.weight"), NVFP4Weight) for layer in layers}
+        weights = (self.checkpoint.get(f"{layer}.weight") for layer in layers)
+        kinds = {(isinstance(w, NVFP4Weight), tile_k_of(w) if self.keep_fp8 else None) for w in weights}
         return len(kinds) == 1 and not any(f"{layer}.pre_quant_scale" in self.checkpoint for layer in layers)
 
 

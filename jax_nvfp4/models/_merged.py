@@ -15,7 +15,7 @@ from jax_nvfp4.checkpoint._folder import CONFIG
 from jax_nvfp4.checkpoint._read import Checkpoint
 from jax_nvfp4.models._fields import Fields
 from jax_nvfp4.models._slots import Slot
-from jax_nvfp4.nnx import PackedParam
+from jax_nvfp4.nnx._param import SwappedParam
 from jax_nvfp4.nnx._survey import BASE_SCALES
 
 # Code 6 under block scale 448, and some saturation: a little less than makes a merge double the scale itself.
@@ -60,4 +60,4 @@ def reaching(scale: float, largest: float) -> np.float32:
 
 
 def _is_dense_kernel(slot: Slot) -> bool:
-    return slot.layout is not None and not isinstance(slot.holder, PackedParam)
+    return slot.layout is not None and not isinstance(slot.holder, SwappedParam)

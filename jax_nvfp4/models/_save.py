@@ -26,10 +26,12 @@ from jax_nvfp4.checkpoint._write import FORMATS, MAX_SHARD_BYTES, json_bytes, wr
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._decoder import Decoder
 from jax_nvfp4.models._fields import Fields
+from jax_nvfp4.models._fp8 import fp8_tensors
 from jax_nvfp4.models._load import slots_of_decoder
 from jax_nvfp4.models._merged import base_scales_of, with_base_scales
 from jax_nvfp4.models._slots import Slot
 from jax_nvfp4.nnx import PackedParam, get_weight
+from jax_nvfp4.nnx._fp8 import FP8Param
 
 
 def save(
@@ -89,9 +91,11 @@ def save(
         for slot in slots:
             if isinstance(slot.holder, PackedParam):
                 yield from packed_tensors(slot, stores_input_scale(slot))
+            elif isinstance(slot.holder, FP8Param):
+                yield from fp8_tensors(slot)
             else:
                 stored = dtype if slot.dtype == model.dtype else slot.dtype
-                yield from _fp8_tensors(slot, reopened) or dense_tensors(slot, stored)
+                yield from _unchanged_fp8(slot, reopened) or dense_tensors(slot, stored)
         if origin is not None:
             yield from origin.unused_tensors(reopened, config.ignores)
 
@@ -117,7 +121,7 @@ def dense_tensors(slot: Slot, dtype: np.dtype) -> Iterator[tuple[str, Any]]:
     return _apart(slot, _dense_value(slot, dtype), {})
 
 
-def _fp8_tensors(slot: Slot, reopened: Mapping[str, Tensor]) -> list[tuple[str, Any]]:
+def _unchanged_fp8(slot: Slot, reopened: Mapping[str, Tensor]) -> list[tuple[str, Any]]:
     """Returns a dense layer's tensors as the checkpoint has them in FP8, or none if it has changed."""
     if not all(isinstance(reopened.get(name), FP8Weight) for name in slot.names):
         return []

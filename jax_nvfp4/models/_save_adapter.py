@@ -22,6 +22,7 @@ from jax_nvfp4.models._peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FINGERP
 from jax_nvfp4.models._save import dense_tensors
 from jax_nvfp4.models._slots import Slot
 from jax_nvfp4.nnx import PackedParam
+from jax_nvfp4.nnx._param import SwappedParam
 from jax_nvfp4.nnx._parts import part_adapters
 
 
@@ -114,8 +115,10 @@ def _whole_tensors(
     for slot in slots:
         if wanted.isdisjoint(slot.names):
             continue
-        if isinstance(slot.holder, PackedParam) or slot.stack:
-            raise ValueError(f"{slot.path} is in NVFP4 or holds experts, so an adapter cannot hold it whole.")
+        if isinstance(slot.holder, SwappedParam) or slot.stack:
+            raise ValueError(
+                f"{slot.path} is quantized or holds experts, so an adapter cannot hold it whole."
+            )
         for name, value in dense_tensors(slot, slot.dtype):
             if name in wanted:
                 yield name, value

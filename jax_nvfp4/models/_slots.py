@@ -8,9 +8,9 @@ import numpy as np
 from flax import nnx
 
 from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
-from jax_nvfp4.nnx import PackedParam
 from jax_nvfp4.nnx._graph import walk
 from jax_nvfp4.nnx._layers import SWAPPABLE, layout_of, param_name
+from jax_nvfp4.nnx._param import SwappedParam
 
 # One layer of the checkpoint, a tuple to join along the outputs, or a list of either to stack.
 Source = str | tuple[str, ...] | list[str | tuple[str, ...]] | None
@@ -21,7 +21,7 @@ _TORCH_NAMES = {"scale": "weight", "mean": "running_mean", "var": "running_var"}
 
 @dataclasses.dataclass
 class Slot:
-    """One variable, or NVFP4 kernel, of a model.
+    """One variable, or quantized kernel, of a model.
 
     Attributes:
         holder: The variable or kernel.
@@ -59,7 +59,7 @@ def slots_of(model: nnx.Module, rename: Callable[[str], Source]) -> list[Slot]:
     """Lists the model's weights, except adapters and the layers that `rename` maps to `None`."""
     slots: dict[int, Slot] = {}
     for visit in walk(model):
-        is_weight = isinstance(visit.node, nnx.Param | nnx.BatchStat | PackedParam)
+        is_weight = isinstance(visit.node, nnx.Param | nnx.BatchStat | SwappedParam)
         if not is_weight or isinstance(visit.node, nnx.LoRAParam):
             continue
         layer = visit.ancestors[-1]

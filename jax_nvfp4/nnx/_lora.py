@@ -14,6 +14,7 @@ from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.placement import is_concrete
 from jax_nvfp4._swap.report import LayerReport, Report, tree_bytes
+from jax_nvfp4.nnx._fp8 import FP8Param
 from jax_nvfp4.nnx._graph import Visit, replace_child, walk
 from jax_nvfp4.nnx._layers import Linear, dense_class, is_quantized
 from jax_nvfp4.nnx._merging import Factors, add_to_kernel, is_finite_sum, merge_dense, merge_packed
@@ -34,14 +35,14 @@ def add_lora(
     param_dtype: Any = jnp.float32,
     rngs: nnx.Rngs,
 ) -> None:
-    """Gives NVFP4 layers an adapter of `nnx.LoRAParam`s, in place. The model's results do not change yet.
+    """Gives NVFP4 and FP8 layers an adapter of `nnx.LoRAParam`s, in place. Results do not change yet.
 
     Each layer adds `alpha / rank * x @ a @ b` to its product, and `alpha` defaults to `rank`. Unlike
     `nnx.LoRA`, this fits attention projections, einsums and stacks. Embeddings, experts and raw parameters
     get none.
 
     Patterns may name the parts of a joined layer, such as `q_proj`, which then get an adapter each. A joined
-    layer that one pattern selects whole gets a single adapter.
+    layer that one pattern selects whole gets a single adapter, unless it is FP8.
     """
     if not isinstance(rank, int) or rank < 1:
         raise ValueError(f"rank must be a positive integer, got {rank!r}.")
@@ -50,7 +51,8 @@ def add_lora(
     targets = lora_targets(model, include, exclude)
     for parameter, parts in targets.items():
         adapted = part_adapters(parameter.layers[0]).keys()
-        if parameter.holder.lora_a is not None or (adapted & parts.keys() if parts else adapted):
+        has_own = getattr(parameter.holder, "lora_a", None) is not None
+        if has_own or (adapted & parts.keys() if parts else adapted):
             raise ValueError(
                 f"{parameter.path or 'The layer'} has an adapter already. Merge it, or exclude it."
             )
@@ -63,7 +65,7 @@ def add_lora(
 
     for parameter, parts in targets.items():
         param = parameter.holder
-        *leading, n, k = param.weight.shape
+        *leading, n, k = param.layout.folded_shape(param.shape)
         for name, outputs in parts.items():
             adapter = PartAdapter(*initial_factors(*leading, len(outputs), k), scale, outputs.start)
             attach(parameter.layers[0], name, adapter)
@@ -78,7 +80,7 @@ def merge_lora(model: Any, *, method: str | None = "mse") -> Report:
 
     It takes the adapters of `add_lora`, `nnx.LoRALinear`, and `nnx.LoRA` around a swapped `nnx.Linear`. The
     sums stay in 4 bits, rounded stochastically so that even a small update survives. The same model always
-    gives the same bytes, and an update of zero changes none. A dense layer with a loaded adapter stays dense.
+    gives the same bytes, and an update of zero changes none. Dense and FP8 layers end up dense.
 
     Args:
         model: A swapped model.
@@ -96,7 +98,7 @@ def merge_lora(model: Any, *, method: str | None = "mse") -> Report:
         raise ValueError("The model has no adapter on an NVFP4 layer.")
     for p in parameters:
         _check_mergeable(p, adapters, method)
-        if not is_finite_sum(p.holder, factors[p]):
+        if not is_finite_sum(p.holder.dense() if isinstance(p.holder, FP8Param) else p.holder, factors[p]):
             raise ValueError(
                 f"The adapter of {p.path or 'the layer'} gives NaN or infinity. Nothing was merged."
             )
@@ -112,7 +114,9 @@ def merge_lora(model: Any, *, method: str | None = "mse") -> Report:
 
 def _merge(parameter: Parameter, factors: Factors, method: str | None) -> LayerReport:
     param = parameter.holder
-    before = tree_bytes((param.weight if isinstance(param, PackedParam) else param[...], factors))
+    before = tree_bytes((param.weight if isinstance(param, PackedParam | FP8Param) else param[...], factors))
+    parameter.widen()
+    param = parameter.holder
     if not isinstance(param, PackedParam):
         dense, error = add_to_kernel(param[...], factors)
         param.set_value(dense)

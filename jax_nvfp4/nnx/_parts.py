@@ -1,7 +1,7 @@
 """Adapters on named runs of a linear layer's outputs, such as `q_proj` within `qkv_proj`.
 
 A layer that joins several has the attribute `parts`: their names and widths, in order. These adapters belong
-to the layer and not to its weight, so the weight may be dense or NVFP4, and a swap keeps them.
+to the layer and not to its weight, so the weight may be dense, FP8 or NVFP4, and a swap keeps them.
 """
 
 from collections.abc import Mapping
@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_nvfp4.nnx._layers import dense_class, install, is_quantized
+from jax_nvfp4.nnx._layers import dense_class, install
+from jax_nvfp4.nnx._param import SwappedParam
 from jax_nvfp4.nnx._products import add_low_rank
 
 
@@ -74,5 +75,5 @@ def _is_plain_linear(layer: nnx.Module) -> bool:
 
 def _set_dense_class(layer: Any, cls: type) -> None:
     object.__setattr__(layer, "__class__", cls)
-    if is_quantized(layer):
+    if isinstance(layer.kernel, SwappedParam):
         install(layer, layer.kernel)

@@ -9,6 +9,7 @@ from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
 from jax_nvfp4._swap.patterns import Patterns, Selection
 from jax_nvfp4._swap.placement import is_concrete
+from jax_nvfp4.nnx._fp8 import FP8Param
 from jax_nvfp4.nnx._graph import Visit, replace_child, walk
 from jax_nvfp4.nnx._layers import SWAPPABLE, install, layout_of, param_name
 from jax_nvfp4.nnx._param import PackedParam, SwappedParam
@@ -61,7 +62,7 @@ class Parameter:
     @property
     def reason_to_skip(self) -> str | None:
         if isinstance(self.holder, SwappedParam):
-            return "already NVFP4"
+            return "already FP8" if isinstance(self.holder, FP8Param) else "already NVFP4"
         return self.obstacle or self.unselected
 
     def make_raw(self, layout: Layout | None, obstacle: str | None) -> None:
@@ -74,6 +75,11 @@ class Parameter:
         for owner in self.places.values() if self.raw_layout else ():
             replace_child(owner, self.holder, holder)
         self.holder = holder
+
+    def widen(self) -> None:
+        """Makes it dense if it is FP8."""
+        if isinstance(self.holder, FP8Param):
+            self.install(nnx.Param(self.holder.dense()))
 
     def remember_base(self, base: NVFP4Array) -> None:
         """Notes the second-level scales of the weight that this dense one is an update of."""
@@ -105,6 +111,13 @@ def survey(model: Any, include: Patterns = None, exclude: Patterns = None) -> li
         if selection.include is None and dense_embedding:
             parameter.unselected = parameter.unselected or "embeddings are swapped only if included"
     return parameters
+
+
+def widen_selected(parameters: list[Parameter]) -> None:
+    """Makes the selected FP8 weights dense, so that they can be quantized like any other."""
+    for parameter in parameters:
+        if not parameter.unselected:
+            parameter.widen()
 
 
 def _is_dense_embedding(layer: nnx.Module) -> bool:

@@ -18,11 +18,12 @@ from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns, Selection
 from jax_nvfp4._swap.report import NOT_CALIBRATED, LayerReport, Report, nothing_packed, tree_bytes
 from jax_nvfp4.nnx._calibrate import calibrate_stock_layers
+from jax_nvfp4.nnx._fp8 import FP8Param
 from jax_nvfp4.nnx._merging import pack_merged
 from jax_nvfp4.nnx._param import QUANTIZE_X, PackedParam, QuantizeX
 from jax_nvfp4.nnx._raw_call import accept_raw_params
 from jax_nvfp4.nnx._raw_search import ExampleCall
-from jax_nvfp4.nnx._survey import Parameter, survey
+from jax_nvfp4.nnx._survey import Parameter, survey, widen_selected
 from jax_nvfp4.nnx._weights import apply_options
 
 
@@ -44,7 +45,7 @@ def quantize_model(
     """Packs a model's weights in NVFP4, in place: those of stock layers, and raw parameters.
 
     Patterns, options and weights are all checked, and calibration is run, before the first layer changes.
-    Then each dense weight is let go as soon as it is packed.
+    Then each dense weight is let go as soon as it is packed. Selected FP8 layers first become dense.
 
     Args:
         model: An NNX model, concrete or abstract.
@@ -73,6 +74,7 @@ def quantize_model(
     check_option("quantize_x", quantize_x, QUANTIZE_X)
     check_option("prepack", prepack, (False, True))
     parameters = survey(model, include, exclude)
+    widen_selected(parameters)
     batches = [] if calibration is None else collect(calibration, calibration_memory)
     calibrate: Callable[..., tuple[dict[Parameter, Outcome], str]] = functools.partial(
         calibrate_stock_layers, model
@@ -145,9 +147,8 @@ def _pack(parameter: Parameter, method: str, largest: Any, outcome: Outcome | No
 
 
 def _stored(parameter: Parameter) -> Any:
-    return (
-        parameter.holder.weight if isinstance(parameter.holder, PackedParam) else parameter.holder.get_value()
-    )
+    holder = parameter.holder
+    return holder.weight if isinstance(holder, PackedParam | FP8Param) else holder.get_value()
 
 
 def _share(

@@ -6,6 +6,7 @@ from typing import Any
 from flax import nnx
 
 from jax_nvfp4._swap.patterns import Pattern, Patterns, Selection, matches
+from jax_nvfp4.nnx._fp8 import FP8Param
 from jax_nvfp4.nnx._layers import DenseExperts
 from jax_nvfp4.nnx._param import PackedParam
 from jax_nvfp4.nnx._parts import parts_of
@@ -18,18 +19,26 @@ def lora_targets(model: Any, include: Patterns, exclude: Patterns) -> dict[Param
     paths = [path for p in parameters for paths in (p.paths, *_part_paths(p).values()) for path in paths]
     prefix = getattr(model, "checkpoint_prefix", "")
     selection = Selection.of(_without_prefix(include, prefix), _without_prefix(exclude, prefix), paths)
-    packed = (p for p in parameters if isinstance(p.holder, PackedParam))
+    packed = (p for p in parameters if isinstance(p.holder, PackedParam | FP8Param))
     selected = {p: parts for p in packed if (parts := _selected_parts(p, selection)) is not None}
     if not selected:
         raise ValueError("No NVFP4 layer is selected. Call quantize_model first.")
     targets = {
-        p: parts
+        p: parts or _parts_for_whole(p)
         for p, parts in selected.items()
         if p.layers and not any(isinstance(layer, nnx.Embed | DenseExperts) for layer in p.layers)
     }
     if not targets:
         raise ValueError("Only embeddings, experts and raw parameters are selected, which take no adapter.")
     return targets
+
+
+def _parts_for_whole(parameter: Parameter) -> dict[str, range]:
+    """Returns no parts if the weight can hold an adapter itself, as an FP8 one cannot."""
+    if not isinstance(parameter.holder, FP8Param):
+        return {}
+    name = parameter.path.rpartition(".")[2] or "layer"
+    return parts_of(parameter.layers[0]) or {name: range(parameter.layout.n)}
 
 
 def _without_prefix(patterns: Patterns, prefix: str) -> Any:

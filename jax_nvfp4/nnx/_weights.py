@@ -13,6 +13,7 @@ from jax_nvfp4._format.validation import check_given_scale, check_option, holds
 from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.placement import is_concrete
+from jax_nvfp4.nnx._fp8 import FP8Param
 from jax_nvfp4.nnx._layers import SWAPPABLE, DenseExperts, install, is_quantized, param_of, required_layout
 from jax_nvfp4.nnx._param import QUANTIZE_X, PackedParam, QuantizeX
 from jax_nvfp4.nnx._parts import part_adapters
@@ -42,6 +43,7 @@ def set_weight(
     check_array("weight", weight)
     weight = weight if weight.axis == -1 else weight.T
     layout, old = required_layout(layer), param_of(layer)
+    old = old.abstract_param() if isinstance(old, FP8Param) else old
     needed = layout.folded_shape(old.shape)
     if weight.shape != needed:
         raise ValueError(f"The layer needs a weight of shape [..., N, K] = {needed}, got {weight.shape}.")

@@ -128,9 +128,9 @@ def test_a_layer_that_is_saved_dense_has_no_input_scale(tmp_path):
     assert scaled == {"mlp"}
 
 
-def test_fp8_layers_are_saved_as_they_came_unless_they_changed(tmp_path):
+def test_fp8_layers_that_are_held_dense_are_saved_as_they_came_unless_they_changed(tmp_path):
     source, attention = folders.CHECKPOINTS / "llama_modelopt_mixed_fp8", "model.layers.1.self_attn"
-    model = models.load(source)
+    model = models.load(source, keep_fp8=False)
     models.save(model, tmp_path / "out")
     assert_same_tensors(folders.read_raw(tmp_path / "out"), folders.read_raw(source))
     assert declared(tmp_path / "out")["quantized_layers"] == declared(source)["quantized_layers"]
@@ -138,7 +138,7 @@ def test_fp8_layers_are_saved_as_they_came_unless_they_changed(tmp_path):
     kernel = model.layers[1].self_attn.qkv_proj.kernel
     kernel[...] = kernel[...].at[0, -1].add(1)
     models.save(model, tmp_path / "changed")
-    folders.assert_same_leaves(models.load(tmp_path / "changed"), model)
+    folders.assert_same_leaves(models.load(tmp_path / "changed", keep_fp8=False), model)
     in_fp8 = [layer for layer in declared(tmp_path / "changed")["quantized_layers"] if attention in layer]
     assert in_fp8 == [f"{attention}.o_proj"]
 
@@ -150,10 +150,11 @@ def test_fp8_layers_without_input_scales_keep_their_values_in_either_format(tmp_
     rows = tensors[f"{layer}.weight_scale"]
     scale = {"one": rows[0], "rows": rows, "tiles": rows[:8].reshape(2, 4)}[scales]
     config["quantization_config"]["config_groups"]["group_0"]["weights"]["block_structure"] = [64, 32]
-    model = models.load(folders.create(tmp_path / "in", tensors | {f"{layer}.weight_scale": scale}, **config))
+    source = folders.create(tmp_path / "in", tensors | {f"{layer}.weight_scale": scale}, **config)
+    model, dense = models.load(source), models.load(source, keep_fp8=False)
     for format in ("modelopt", "compressed-tensors"):
         models.save(model, tmp_path / format, format=format)
-        folders.assert_same_leaves(models.load(tmp_path / format), model)
+        folders.assert_same_leaves(models.load(tmp_path / format, keep_fp8=False), dense)
     assert same_bits(folders.read_raw(tmp_path / "compressed-tensors")[f"{layer}.weight_scale"], scale)
     entry = declared(tmp_path / "modelopt")["quantized_layers"].get(layer)
     assert entry == (None if scales == "tiles" else {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"})

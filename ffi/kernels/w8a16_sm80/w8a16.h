@@ -1,0 +1,28 @@
+// The product of a few rows of 16-bit activations with an FP8 weight.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "kernels/common/problem.h"
+
+namespace nvfp4 {
+
+constexpr int kW8A16StepK = 16;    // K is a multiple of this.
+constexpr int kW8A16ChunkK = 128;  // A row of the weight has one scale, or one for each chunk of this much K.
+
+// y = x * (values * scales)^T + residual. Every array is row-major, and may start at any byte.
+struct W8A16Problem {
+  MatmulProblem product;  // Its sizes, groups, x and y. x and y are both bfloat16 or both float16.
+  const uint8_t* values;  // [groups, n, k], E4M3 with no NaN
+  const float* scales;    // [groups, n, scale_columns]
+  int scale_columns;
+  const void* residual;  // As y, or null. Groups take none.
+  int variant;
+};
+
+cudaError_t launch_w8a16(const W8A16Problem& problem, cudaStream_t stream);
+cudaError_t load_w8a16();
+
+}  // namespace nvfp4
