@@ -77,7 +77,11 @@ def packed(n: int, k: int, copies: int = 1, stack: tuple[int, ...] = ()) -> list
     ]
 
 
-def first_row_error(y: Any, n: int, k: int, dtype: str, matrix: int = 0) -> float:
+def _in_e4m3(a: np.ndarray, unit: float) -> np.ndarray:
+    return (a.astype(np.float32) * np.float32(1 / unit)).astype(jnp.float8_e4m3fn).astype(np.float64) * unit
+
+
+def first_row_error(y: Any, n: int, k: int, dtype: str, matrix: int = 0, *, fp8: bool = False) -> float:
     """Relative L2 error of `y`, the first columns of the activations' first row x that matrix of a stack."""
 
     def rows(kind: str, width: int) -> np.ndarray:
@@ -86,6 +90,9 @@ def first_row_error(y: Any, n: int, k: int, dtype: str, matrix: int = 0) -> floa
 
     codes = rows("codes", k // 2)
     values = _E2M1[np.stack([codes & 15, codes >> 4], -1)].reshape(len(y), k // 16, 16)
-    scales = rows("block_scales", k // 16).view(jnp.float8_e4m3fn).astype(np.float64) * ROW_SCALE
-    expected = (values * scales[..., None]).reshape(len(y), k) @ on_host(dtype, (k,)).astype(np.float64)
+    scales = rows("block_scales", k // 16).view(jnp.float8_e4m3fn).astype(np.float64)
+    w, x = (values * scales[..., None]).reshape(len(y), k), on_host(dtype, (k,)).astype(np.float64)
+    if fp8:
+        w, x = _in_e4m3(w, 8), _in_e4m3(x, float(np.float32(np.abs(x).max() / 448)))
+    expected = w @ x * ROW_SCALE
     return float(np.linalg.norm(np.asarray(y, np.float64) - expected) / np.linalg.norm(expected))

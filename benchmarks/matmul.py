@@ -20,6 +20,7 @@ OTHER_LAYERS = {
     "Llama-3.1-70B gate/up": (57344, 8192),
 }
 OTHER_BATCHES = (1, 8, 32, 128, 1024)
+FP8_BATCHES = (1, 64, 256, 1024, 4096)
 
 SWEEP_SHAPES = ((4096, 4096), (28672, 4096))
 # Tiles and dispatch thresholds are multiples of 8, so a cliff could only lie just after one.
@@ -42,6 +43,16 @@ def models() -> Iterator[timing.Case]:
     for m in OTHER_BATCHES:
         for layer, (n, k) in OTHER_LAYERS.items():
             yield from peers.cases(Workload(m, n, k), ["nvfp4", "humming", "bf16"], layer=layer)
+
+
+def fp8() -> Iterator[timing.Case]:
+    """FP8 activations beside bf16, quantizing included: the five shapes, then the layers of other models."""
+    for m in FP8_BATCHES:
+        for n, k in SHAPES:
+            yield from peers.cases(Workload(m, n, k, quantize_x="fp8"), ["nvfp4", "bf16"], layer="")
+    for m in FP8_BATCHES[-3:]:
+        for layer, (n, k) in OTHER_LAYERS.items():
+            yield from peers.cases(Workload(m, n, k, quantize_x="fp8"), ["nvfp4", "bf16"], layer=layer)
 
 
 def dtypes() -> Iterator[timing.Case]:

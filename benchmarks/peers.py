@@ -1,6 +1,7 @@
 """One product, as a case to time for us and for each thing that we are compared with."""
 
 import dataclasses
+import functools
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ class Workload:
     k: int
     dtype: str = "bfloat16"
     group_sizes: tuple[int, ...] = ()
+    quantize_x: bool | str = False  # Ours only.
 
     @property
     def stack(self) -> tuple[int, ...]:
@@ -49,7 +51,8 @@ class Workload:
 
     def error(self, first_row: np.ndarray) -> float:
         matrix = int(np.flatnonzero(self.group_sizes or 1)[0])
-        return data.first_row_error(first_row[:_CHECKED_COLUMNS], self.n, self.k, self.dtype, matrix)
+        y = first_row[:_CHECKED_COLUMNS]
+        return data.first_row_error(y, self.n, self.k, self.dtype, matrix, fp8=self.quantize_x == "fp8")
 
 
 def dense_matmul(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -95,8 +98,9 @@ def _jax_case(
 
 def _ours(p: Workload, label: dict[str, Any]) -> Iterator[timing.Case]:
     x = jax.ShapeDtypeStruct((p.m, p.k), jnp.dtype(p.dtype))
-    label = {**label, "implementation": nvfp4.explain(x, (*p.stack, p.k, p.n)).implementation}
-    yield _jax_case(p, label, nvfp4.ragged_dot if p.stack else nvfp4.matmul)
+    plan = nvfp4.explain(x, (*p.stack, p.k, p.n), quantize_x=p.quantize_x)
+    op = functools.partial(nvfp4.ragged_dot if p.stack else nvfp4.matmul, quantize_x=p.quantize_x)
+    yield _jax_case(p, {**label, "implementation": plan.implementation}, op)
 
 
 def _bf16(p: Workload, label: dict[str, Any]) -> Iterator[timing.Case]:

@@ -15,6 +15,7 @@ PARTS = {
         einsums.einsums,
         codec.codec,
         matmul.shapes,
+        matmul.fp8,
         moe.moe,
         matmul.onnxruntime,
         matmul.dtypes,

@@ -49,15 +49,20 @@ def shapes(rows: Rows) -> str:
     return f"{_table(['M', *batches], lines)}\n\n{models(rows)}"
 
 
-def models(rows: Rows) -> str:
+def models(rows: Rows, peer: str = "Humming") -> str:
     def cell(**case: int) -> str:
-        return f"{time_of(rows, peer='nvfp4', **case):.1f} ({speed(rows, 'humming', **case):.2f})"
+        return f"{time_of(rows, peer='nvfp4', **case):.1f} ({speed(rows, peer.lower(), **case):.2f})"
 
     batches = values(rows, "m")
     names = {(row["n"], row["k"]): f"{row['n']} x {row['k']} {row.get('layer', '')}".strip() for row in rows}
     lines = [[name, *(cell(n=n, k=k, m=m) for m in batches)] for (n, k), name in names.items()]
     lines.append(["Geometric mean", *(cell(m=m) for m in batches)])
-    return _table(["N x K: µs (speed over Humming)", *(f"M = {m}" for m in batches)], lines)
+    return _table([f"N x K: µs (speed over {peer})", *(f"M = {m}" for m in batches)], lines)
+
+
+def fp8(rows: Rows) -> str:
+    five = where(rows, layer="")
+    return f"{models(five, 'bf16')}\n\n{models([row for row in where(rows) if row not in five], 'bf16')}"
 
 
 def dtypes(rows: Rows) -> str:
@@ -186,6 +191,7 @@ TABLES: dict[str, Callable[[Rows], str]] = {
     for table in (
         shapes,
         models,
+        fp8,
         dtypes,
         sweep,
         stack,
