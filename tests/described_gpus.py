@@ -19,6 +19,8 @@ def _gpu(name, capability, sm_count, shared_kib):
         for name, has in {
             "mma": capability >= 80,
             "wgmma": capability == 90,
+            "fp8": capability == 90,
+            "scaled_matmul": capability >= 90,
             "sm120": capability == 120,
         }.items()
         if has
@@ -49,7 +51,7 @@ gpu_device_info {{
   threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
   registers_per_block_limit: 65536  registers_per_core_limit: 65536
   block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-  driver_version: "13.0.0"  runtime_version: "13.0.0"
+  driver_version: "13.0.0"  runtime_version: "13.0.0"  dnn_version: "9.22.0"
 }}
 platform_name: "CUDA"  device_description_str: "{gpu.name}"
 runtime_version {{ major: 13 }}  dnn_version_info {{ major: 9 minor: 22 }}

@@ -21,6 +21,7 @@ class Contract:
     capabilities: Container[int] | None  # None for any device.
     k_step: int = 2
     n_step: int = 1
+    quantize_x: tuple = (False, True)
 
 
 CONTRACTS = {
@@ -29,7 +30,8 @@ CONTRACTS = {
     "mma": Contract(range(80, 1000), k_step=32),
     "wgmma": Contract([90], k_step=64),
     "dequantize": Contract(range(75, 1000)),
-    "sm120": Contract([90] if sm120.is_emulated() else [120, 121], k_step=32, n_step=8),
+    "sm120": Contract([90] if sm120.is_emulated() else [120, 121], k_step=32, n_step=8, quantize_x=(True,)),
+    "scaled_matmul": Contract(range(90, 1000), k_step=64, quantize_x=(True,)),
 }
 
 
@@ -82,12 +84,14 @@ def params(names):
     ]
 
 
-MATMULS = [Forced(name, quantize_x=name == "sm120") for name in CONTRACTS]
+# "fp8" has a specification and tests of its own.
+FOUR_BIT = [name for name, contract in CONTRACTS.items() if True in contract.quantize_x]
+MATMULS = [Forced(name, CONTRACTS[name].quantize_x[0]) for name in FOUR_BIT]
 RAGGED_DOTS = ["xla", "mma", "wgmma", "dequantize"]
 
 each_matmul = pytest.mark.parametrize("matmul", params(MATMULS), ids=str)
 each_4_bit_matmul = pytest.mark.parametrize(
-    "matmul", params(Forced(name, quantize_x=True) for name in CONTRACTS), ids=str
+    "matmul", params(Forced(name, quantize_x=True) for name in FOUR_BIT), ids=str
 )
 each_ragged_dot = pytest.mark.parametrize("implementation", params(RAGGED_DOTS))
 each_quantizer = pytest.mark.parametrize("implementation", params(["xla", "cuda"]))

@@ -9,6 +9,7 @@ from jax_nvfp4 import NVFP4Array
 BF16, F16, F32 = DTYPES = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 # The relative L2 error that a product may have. float32 is allowed what XLA's default dot, TF32, loses.
 TOLERANCE = {BF16: 3e-3, F16: 4e-4, F32: 5e-4}
+FP8_TOLERANCE = 2e-3  # What the narrow sums of the FP8 tensor cores may lose, where terms have both signs.
 
 MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 VALUES = np.concatenate([MAGNITUDES, -MAGNITUDES])
@@ -64,6 +65,19 @@ def quantized_rows(x, input_scale=None):
     scale = np.where(largest == 0, 1, largest / np.float32(2688)) if input_scale is None else input_scale
     scale = np.broadcast_to(np.float32(scale), largest.shape)
     return decode(*absmax(x, scale), scale)
+
+
+def fp8_rows(x):
+    """What `quantize_x="fp8"` makes of `x`, in float64."""
+    x = np.asarray(x).astype(F32)
+    scale = np.maximum(np.abs(x).max(-1, keepdims=True) / F32.type(448), np.finfo(F32).tiny)
+    return f64((x * (1 / scale)).astype(ml_dtypes.float8_e4m3fn)) * scale
+
+
+def fp8_weight(w):
+    """What it makes of a weight `[..., K, N]`."""
+    rounded = decode(w.codes, w.block_scales, 1 / 8).astype(ml_dtypes.float8_e4m3fn)
+    return (f64(rounded) * 8 * np.asarray(w.scale_bits).view(F32)[..., None]).swapaxes(-1, -2)
 
 
 def ragged_dot(x, w, group_sizes):

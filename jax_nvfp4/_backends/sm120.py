@@ -34,6 +34,7 @@ class Sm120Backend(Backend):
     needed_gpu = "SM120"
     codec = cuda.CODEC
     kinds = ("dense",)
+    quantize_x = (True,)
 
     def suits(self, capability: int) -> bool:
         return capability == 90 if is_emulated() else capability // 10 == 12
@@ -41,8 +42,6 @@ class Sm120Backend(Backend):
     def shape_obstacle(self, problem: Problem) -> str | None:
         if problem.is_symbolic:
             return "its shapes are symbolic"
-        if not problem.quantized_x:
-            return "it needs a 4-bit x: pass quantize_x=True"
         if problem.k % 32:
             return f"K = {problem.k} is not a multiple of 32"
         if problem.n % 8:

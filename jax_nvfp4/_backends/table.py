@@ -38,6 +38,9 @@ def names_for(kind: str) -> list[str]:
 def check_shape(implementation: str | None, problem: Problem) -> None:
     """Raises if a forced backend cannot take this problem on any device."""
     if implementation is not None:
+        taken = BACKENDS[implementation].quantize_x
+        if problem.quantized_x not in taken:
+            _refuse(implementation, "it needs " + " or ".join(f"quantize_x={value!r}" for value in taken))
         for launch in problem.launches():
             _refuse(implementation, BACKENDS[implementation].shape_obstacle(launch))
 
@@ -55,13 +58,10 @@ def plan(problem: Problem, gpu: Gpu | None, implementation: str | None = None) -
     # The first backend that fits is taken, unless it has an estimate and a later one's is lower.
     plans: list[Plan] = []
     passed_over: list[str] = []
-    for name in names_for(problem.kind):
-        backend = BACKENDS[name]
-        if backend.device_obstacle(gpu):
-            continue
+    for backend in _candidates(problem, gpu):
         causes = (backend.shape_obstacle(one) or backend.drawback(one) for one in problem.launches())
         if cause := next(filter(None, causes), None):
-            passed_over += [] if plans else [f"not {name}: {cause}"]
+            passed_over += [] if plans else [f"not {backend.name}: {cause}"]
         else:
             plans.append(_plan_on(backend, problem, gpu))
     best = plans[0]
@@ -72,6 +72,17 @@ def plan(problem: Problem, gpu: Gpu | None, implementation: str | None = None) -
     return (
         dataclasses.replace(best, reason=f"{best.reason} ({'; '.join(passed_over)})") if passed_over else best
     )
+
+
+def _candidates(problem: Problem, gpu: Gpu | None) -> list[Backend]:
+    """The backends that this device may be given for this kind of problem, whatever its sizes."""
+    return [
+        backend
+        for backend in map(BACKENDS.__getitem__, names_for(problem.kind))
+        if problem.quantized_x in backend.quantize_x
+        and not backend.device_obstacle(gpu)
+        and backend.is_default_on(gpu)
+    ]
 
 
 def _plan_on(backend: Backend, problem: Problem, gpu: Gpu | None) -> Plan:
@@ -99,11 +110,10 @@ def fuses_stack(single: Problem, count: Any, gpu: Gpu | None, implementation: st
     stacked = dataclasses.replace(single, m=count * single.m, kind="stacked", groups=count)
     if stacked.is_empty or "stacked" not in BACKENDS[plan(single, gpu, implementation).implementation].kinds:
         return False
-    backends = [BACKENDS[name] for name in ([implementation] if implementation else names_for("stacked"))]
+    if implementation:
+        return not BACKENDS[implementation].shape_obstacle(stacked)
     return any(
-        not (backend.device_obstacle(gpu) or backend.shape_obstacle(stacked))
-        and (implementation or not backend.drawback(stacked))
-        for backend in backends
+        not (one.shape_obstacle(stacked) or one.drawback(stacked)) for one in _candidates(stacked, gpu)
     )
 
 

@@ -12,7 +12,7 @@ from jax_nvfp4._format.array import NVFP4Array, check_array
 from jax_nvfp4._format.epilogue import check_epilogue
 from jax_nvfp4._format.fusion import ACTIVATIONS, SUFFIXES, Fusion, Operands, RMSNorm
 
-QUANTIZE_X = (False, True)
+QUANTIZE_X = (False, True, "fp8")
 
 
 def is_several(w: Any) -> bool:
@@ -102,9 +102,11 @@ def check_one_result(name: str, weights: Sequence[NVFP4Array], gated: Any) -> No
 def check_quantize_x(quantize_x: Any, input_scale: Any, packed: bool = False) -> Operands:
     """The operands that say how x is quantized."""
     validation.check_option("quantize_x", quantize_x, QUANTIZE_X)
+    if packed and quantize_x == "fp8":
+        raise ValueError('quantize_x="fp8" needs a dense x, and this one is in NVFP4 already.')
     if input_scale is None:
         return {}
-    if packed or not quantize_x:
+    if packed or quantize_x in (False, "fp8"):
         raise ValueError(
             "input_scale is the scale to quantize x under. It needs a dense x and quantize_x=True."
         )

@@ -91,8 +91,9 @@ def matmul(
         gated: "silu", "gelu" or "gelu_tanh", for the one result `activation(gate) * up`. The gate and the up
             are a tuple of two weights, or the first and the second half of one weight's N.
         residual: An array of the result's shape, which is added last.
-        quantize_x: Whether to quantize `x` first, by absmax, on every device and at every size.
-        input_scale: The scalar to quantize `x` under. Without it, each row gets its own.
+        quantize_x: True quantizes `x` to NVFP4 first, by absmax. "fp8" rounds `x` and the weight to E4M3,
+            which is faster on Hopper for many rows. Either holds on every device and at every size.
+        input_scale: The scalar to quantize `x` to NVFP4 under. Without it, each row gets its own.
         preferred_element_type: The result's dtype. By default it is that of `x`.
         implementation: The name of one to force, such as "mma" or "xla". See `explain`.
 

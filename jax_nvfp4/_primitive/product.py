@@ -14,7 +14,7 @@ from jax import lax
 
 from jax_nvfp4._backends import table
 from jax_nvfp4._backends.common.interface import Codec, Gpu, Problem
-from jax_nvfp4._format import specification
+from jax_nvfp4._format import fp8, specification
 from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._format.epilogue import EPILOGUE_AXES
 from jax_nvfp4._format.fusion import BEFORE, SUFFIXES, Fusion, around, each_weight, operands_of
@@ -175,6 +175,8 @@ class ProductOperation(Operation):
             ):  # A row's scale depends on all of the row.
                 largest = specification.largest_magnitude(inner["x"], -1, mesh_axes)
                 inner = inner | {"input_scale": specification.second_level_scale(largest, "absmax")}
+            if self.quantize_x == "fp8":
+                inner = inner | {"input_scale": fp8.row_scales(inner["x"], mesh_axes)}
             return lax.psum(_bind(rest.with_forms(rest.fusion, np.dtype(jnp.float32)), inner), mesh_axes)
 
         return signature.over_batch(

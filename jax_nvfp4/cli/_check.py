@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_nvfp4._backends import cuda, table
-from jax_nvfp4._backends.common.interface import Gpu, Problem
+from jax_nvfp4._backends.common.interface import Gpu
 from jax_nvfp4._format.specification import METHODS
 from jax_nvfp4._ops.dequantize import dequantize
 from jax_nvfp4._ops.matmul import matmul
@@ -23,6 +23,7 @@ _K, _N = 1088, 328
 _ROWS = (1, 13, 300)
 _GROUP_SIZES = (5, 0, 70, 21)
 _BF16_TOLERANCE = 3e-3
+_FP8_TOLERANCE = 4e-3  # Those tensor cores also sum in less than float32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,17 +68,14 @@ def _comparisons(gpu: Gpu) -> Iterator[tuple[str, Callable[[], float], float]]:
     for name, backend in table.BACKENDS.items():
         if name not in gpu.implementations:
             continue
-        # These shapes suit every kernel, so only a 16-bit x can be an obstacle.
-        quantize_x = bool(backend.shape_obstacle(Problem(len(x), _N, _K, x.dtype, x.dtype)))
-        product = functools.partial(products, quantize_x=quantize_x)
-        yield (
-            f"matmul ({name})",
-            functools.partial(_product_error, product, name, x, w, bias),
-            _BF16_TOLERANCE,
-        )
+        options = {"quantize_x": backend.quantize_x[0]}
+        tolerance = _FP8_TOLERANCE if options["quantize_x"] == "fp8" else _BF16_TOLERANCE
+        product = functools.partial(products, **options)
+        yield f"matmul ({name})", functools.partial(_product_error, product, name, x, w, bias), tolerance
         if "ragged" in backend.kinds:
-            measure = functools.partial(_product_error, ragged_dot, name, x, experts, sizes)
-            yield f"ragged_dot ({name})", measure, _BF16_TOLERANCE
+            product = functools.partial(ragged_dot, **options)
+            measure = functools.partial(_product_error, product, name, x, experts, sizes)
+            yield f"ragged_dot ({name})", measure, tolerance
 
 
 def _on_cpu(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

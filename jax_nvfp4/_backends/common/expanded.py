@@ -9,6 +9,7 @@ from jax import lax
 
 from jax_nvfp4._backends.common.groups import for_each_group
 from jax_nvfp4._backends.common.interface import Backend, Codec, Plan, Problem
+from jax_nvfp4._format import fp8
 from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._format.epilogue import Epilogue, apply_epilogue
 
@@ -19,6 +20,7 @@ class ExpandingBackend(Backend):
     """One that expands the weight with its codec."""
 
     kinds = ("dense", "ragged")
+    quantize_x = (False, True, "fp8")
 
     def rounds_scaled_weight(self, problem: Problem) -> bool:
         """Whether the row scales go into the dense weight, which rounds it, instead of into the result."""
@@ -48,6 +50,8 @@ class ExpandingBackend(Backend):
         x, w = _when_needed(x, w)
         scaled = self.rounds_scaled_weight(problem)
         dense = self.codec.dequantize(w.T, x.dtype, scaled=scaled)
+        if problem.quantized_x == "fp8":
+            dense = fp8.round_weight(dense)
         y = _dot(x, dense, 1, problem.precision, problem.out_dtype if scaled and not epilogue else _F32)
         return apply_epilogue(epilogue, y if scaled else y * w.to_packed()[2][None], problem.out_dtype)
 

@@ -27,6 +27,10 @@ class FusedBackend(Backend):
         """`x` as the kernel reads it."""
         return x
 
+    def scratch(self, problem: Problem) -> list[jax.ShapeDtypeStruct]:
+        """Memory that its handler works in, as results that come before all others."""
+        return []
+
     def matmul(
         self,
         plan: Plan,
@@ -64,15 +68,16 @@ class FusedBackend(Backend):
         if fusion.activation is not None:
             attributes["activation"] = np.int32(1 + list(ACTIVATIONS).index(fusion.activation))
         # The products that a combination sums go through scratch memory, which is one more result.
-        scratch = [jax.ShapeDtypeStruct((problem.m, problem.results[0].shape[1]), np.float32)]
-        results = problem.results + (scratch if problem.combined else [])
+        products = [jax.ShapeDtypeStruct((problem.m, problem.results[0].shape[1]), np.float32)]
+        scratch = self.scratch(problem)
+        results = scratch + problem.results + (products if problem.combined else [])
         required = x, w.codes, w.block_scales, w.scale_bits
         outputs = extension.custom_call(self.handler, results, required, optional, plan.tiling, **attributes)
-        return outputs[: len(problem.results)]
+        return outputs[len(scratch) :][: len(problem.results)]
 
 
 class TensorCoreBackend(FusedBackend):
-    """One that multiplies in 16 bits on tensor cores, and whose tilings the planner ranks."""
+    """One that multiplies on tensor cores, and whose tilings the planner ranks."""
 
     step_k: ClassVar[int]  # K must be a multiple of this.
 

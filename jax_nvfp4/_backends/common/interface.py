@@ -13,7 +13,7 @@ import numpy as np
 
 from jax_nvfp4._backends.common import extension
 from jax_nvfp4._backends.common.groups import group_ends
-from jax_nvfp4._format import specification
+from jax_nvfp4._format import fp8, specification
 from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._format.epilogue import Epilogue, apply_epilogue, epilogue_in
 from jax_nvfp4._format.fusion import AFTER, Fusion, Operands
@@ -156,6 +156,11 @@ class Backend(Implementation):
 
     codec: ClassVar[Codec]  # What quantizes x for it, and expands weights for its gradient.
     kinds: ClassVar[tuple[str, ...]] = ("dense", "stacked", "ragged")  # Of `Problem`.
+    quantize_x: ClassVar[tuple[bool | str, ...]] = (False, True)  # The values that it computes.
+
+    def is_default_on(self, gpu: Gpu | None) -> bool:
+        """Whether it may be chosen on a device that can run it. Otherwise it must be forced."""
+        return True
 
     def shape_obstacle(self, problem: Problem) -> str | None:
         """Why it cannot take this problem on any device."""
@@ -184,6 +189,9 @@ class Backend(Implementation):
             epilogue_in(operands),
             operands.get("group_sizes"),
         )
+        if problem.quantized_x == "fp8":
+            scale = operands["input_scale"] if "input_scale" in operands else fp8.row_scales(x)
+            return [self._scaled_rows(plan, problem, fp8.round_rows(x, scale), scale, w, epilogue, sizes)]
         if problem.quantized_x:
             return [self.matmul_4_bit(plan, problem, x, w, epilogue, operands.get("input_scale"), sizes)]
         return [self.matmul(plan, problem, x, w, epilogue, sizes)]
@@ -214,17 +222,32 @@ class Backend(Implementation):
 
         Code x block scale is exact in bfloat16, so a 16-bit product of those is the 4-bit product.
         """
-        if not isinstance(x, NVFP4Array):
-            scale = specification.activation_scales(x, input_scale)
-            codes, block_scales, scale = (
-                a[0] for a in self.codec.quantize(x[None], scale[None], -1, "absmax")
-            )
-            x = NVFP4Array(codes, block_scales, scale.view(jnp.uint32))
+        x = self.packed_rows(x, input_scale)
         exact = self.codec.dequantize(x, np.dtype(jnp.bfloat16), scaled=False)
+        return self._scaled_rows(plan, problem, exact, x.to_packed()[2], w, epilogue, group_sizes)
+
+    def packed_rows(self, x: jax.Array | NVFP4Array, input_scale: jax.Array | None) -> NVFP4Array:
+        """`x` `[M, K]` in 4 bits."""
+        if isinstance(x, NVFP4Array):
+            return x
+        scale = specification.activation_scales(x, input_scale)
+        codes, block_scales, scale = (a[0] for a in self.codec.quantize(x[None], scale[None], -1, "absmax"))
+        return NVFP4Array(codes, block_scales, scale.view(jnp.uint32))
+
+    def _scaled_rows(
+        self,
+        plan: Plan,
+        problem: Problem,
+        exact: jax.Array,
+        scale: jax.Array,
+        w: NVFP4Array,
+        epilogue: Epilogue,
+        group_sizes: jax.Array | None,
+    ) -> jax.Array:
+        """`matmul` for a quantized `x`, which is bfloat16 `exact` times each row's `scale`."""
         accumulators = self.matmul(
             plan, dataclasses.replace(problem, out_dtype=np.dtype(np.float32)), exact, w, {}, group_sizes
         )
-        scale = x.to_packed()[2]
         if group_sizes is not None:  # Rows in no group are zeros, whatever they hold.
             scale = jnp.where(
                 jnp.arange(problem.m, dtype=jnp.int32) < group_ends(group_sizes, problem.m)[-1], scale, 0
