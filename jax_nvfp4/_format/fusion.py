@@ -62,6 +62,11 @@ class RMSNorm:
     epsilon: float = dataclasses.field(default=1e-6, metadata={"static": True})
     offset: float = dataclasses.field(default=0.0, metadata={"static": True})
 
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """Normalizes `x` in plain JAX, and rounds it to its own dtype."""
+        gain = {} if self.gain is None else {"norm_gain": self.gain}
+        return before(Fusion(self.epsilon, self.offset), gain | {"x": x})
+
 
 @dataclasses.dataclass(frozen=True)
 class Fusion:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jax_nvfp4._format import fusion
 from jax_nvfp4.nnx import DenseExperts
+from jax_nvfp4.nnx._fusing import call_layers
 
 
 def along_last_axis(vector: jax.Array, x: jax.Array) -> jax.Array:
@@ -30,10 +32,26 @@ class RMSNorm(nnx.Module):
         self.epsilon, self.offset = epsilon, offset
         self.scale = nnx.Param(jnp.full(size, 1 - offset, dtype))
 
+    @property
+    def form(self) -> fusion.RMSNorm:
+        """This norm as `matmul` takes it."""
+        return fusion.RMSNorm(self.scale[...], self.epsilon, self.offset)
+
     def __call__(self, x: jax.Array) -> jax.Array:
-        gain = along_last_axis(self.scale[...], x)
-        gain = gain + self.offset if self.offset else gain
-        return (x.astype(jnp.float32) * (inverse_rms(x, self.epsilon) * gain)).astype(x.dtype)
+        return self.form(x)
+
+
+def apply_layers(
+    layers: Sequence[Any], x: jax.Array, *arguments: Any, norm: Any = None, **forms: Any
+) -> list[jax.Array]:
+    """`call_layers` with a `norm` that is a module. This is how a block calls any layer that it can fuse."""
+    if norm is not None and type(norm) is not RMSNorm:  # The user has put in another.
+        x, norm = norm(x), None
+    return call_layers(layers, x, *arguments, norm=None if norm is None else norm.form, **forms)
+
+
+def apply_layer(layer: Any, x: jax.Array, *arguments: Any, **forms: Any) -> jax.Array:
+    return apply_layers([layer], x, *arguments, **forms)[0]
 
 
 class Gate(nnx.Module):
@@ -111,8 +129,13 @@ class Projections(nnx.Module):
         if joined and len(build.joins.get(name, ())) > 1:
             getattr(self, name).parts = tuple(zip(build.joins[name], widths, strict=True))
 
-    def project(self, *inputs: jax.Array) -> list[jax.Array]:
-        outputs = [getattr(self, attribute)(*inputs) for attribute in self.projections]
+    def outputs(self, x: jax.Array, *arguments: Any, **forms: Any) -> list[jax.Array]:
+        """Returns the output of each layer as it is held, so one if they are joined. See `apply_layers`."""
+        return apply_layers([getattr(self, name) for name in self.projections], x, *arguments, **forms)
+
+    def project(self, x: jax.Array, norm: Any = None) -> list[jax.Array]:
+        """Returns each projection of `x`, after the `norm`."""
+        outputs = self.outputs(x, norm=norm)
         if len(outputs) > 1:
             return outputs
         return jnp.split(outputs[0], list(itertools.accumulate(self.widths[:-1])), axis=-1)

@@ -9,15 +9,13 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_nvfp4.models._builder import Builder, Projections
+from jax_nvfp4._format import fusion
+from jax_nvfp4.models._builder import Builder, Projections, apply_layer
 from jax_nvfp4.models._fields import Fields
 
-# By their names in a config.
-ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "silu": jax.nn.silu,
-    "swish": jax.nn.silu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
-}
+# The value of `gated` for each of a config's names.
+_GATES = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
+ACTIVATIONS = {name: fusion.ACTIVATIONS[gated] for name, gated in _GATES.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,10 +55,13 @@ class MLP(Projections):
         self.down_proj = make(width, size)
         self.activation = activation
 
-    def __call__(self, x: jax.Array, *arguments: jax.Array) -> jax.Array:
-        gate, up = self.project(x, *arguments)
-        hidden = ACTIVATIONS[self.activation](gate.astype(jnp.float32)) * up.astype(jnp.float32)
-        return self.down_proj(hidden.astype(x.dtype), *arguments)
+    def __call__(
+        self, x: jax.Array, *group_sizes: jax.Array, norm: Any = None, gather: Any = None, **after: Any
+    ) -> jax.Array:
+        """`norm` and `gather` come before it. `after` holds `residual` and, for experts, `combine`."""
+        gated = _GATES[self.activation]
+        [hidden] = self.outputs(x, *group_sizes, norm=norm, gather=gather, gated=gated)
+        return apply_layer(self.down_proj, hidden, *group_sizes, **after)
 
 
 class ExpertMLPs(MLP):
@@ -76,10 +77,8 @@ class ExpertMLPs(MLP):
         order = jnp.argsort(chosen.ravel())
         experts = jnp.arange(self.num_experts, dtype=chosen.dtype)
         group_sizes = (chosen.reshape(-1, 1) == experts[None]).sum(0, jnp.int32)
-        outputs = self(tokens[order // chosen.shape[1]], group_sizes)
-        # Gathering each token's rows back, unlike a scatter-add, sums them in a fixed order.
-        outputs = outputs[jnp.argsort(order).reshape(chosen.shape)]
-        return (outputs.astype(jnp.float32) * weights[..., None]).sum(1).astype(tokens.dtype)
+        positions = jnp.argsort(order).reshape(chosen.shape)
+        return self(tokens, group_sizes, gather=order // chosen.shape[1], combine=(positions, weights))
 
 
 class MixtureOfExperts(nnx.Module):
@@ -90,6 +89,7 @@ class MixtureOfExperts(nnx.Module):
         self.gate = build.gate(size, mixture.num_experts)
         self.experts = ExpertMLPs(size, mixture, activation, build.at("experts"))
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        tokens = x.reshape(-1, x.shape[-1])
-        return self.experts.mix(tokens, *self.mixture.choose(self.gate(tokens))).reshape(x.shape)
+    def __call__(self, x: jax.Array, *, norm: Any = None, residual: jax.Array | None = None) -> jax.Array:
+        tokens = (x if norm is None else norm(x)).reshape(-1, x.shape[-1])
+        y = self.experts.mix(tokens, *self.mixture.choose(self.gate(tokens))).reshape(x.shape)
+        return y if residual is None else residual + y

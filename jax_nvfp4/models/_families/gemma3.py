@@ -107,4 +107,4 @@ class Gemma3Block(nnx.Module):
         return x + self.post_feedforward_layernorm(self.feed_forward(x)), present
 
     def feed_forward(self, x: jax.Array) -> jax.Array:
-        return self.mlp(self.pre_feedforward_layernorm(x))
+        return self.mlp(x, norm=self.pre_feedforward_layernorm)

@@ -53,4 +53,4 @@ class Block(nnx.Module):
     def __call__(self, x: jax.Array, step: Step, past: Any) -> tuple[jax.Array, Any]:
         attended, present = self.self_attn(self.input_layernorm(x), step, past)
         x = x + attended
-        return x + self.mlp(self.post_attention_layernorm(x)), present
+        return self.mlp(x, norm=self.post_attention_layernorm, residual=x), present
