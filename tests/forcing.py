@@ -18,7 +18,7 @@ from jax_nvfp4._backends.common import extension
 
 @dataclasses.dataclass(frozen=True)
 class Contract:
-    capabilities: Container[int] | None  # None for any device.
+    capabilities: Container[int] | None  # None where it needs no GPU.
     k_step: int = 2
     n_step: int = 1
     quantize_x: tuple = (False, True)
@@ -26,6 +26,7 @@ class Contract:
 
 CONTRACTS = {
     "xla": Contract(None),
+    "cpu": Contract(None),
     "gemv": Contract(range(75, 1000)),
     "mma": Contract(range(80, 1000), k_step=32),
     "wgmma": Contract([90], k_step=64),
@@ -38,6 +39,10 @@ CONTRACTS = {
 def must_run_here(implementation):
     """Whether the default device has the instructions for it, and the module was built for those."""
     capabilities = CONTRACTS[implementation].capabilities
+    if implementation == "cpu":
+        return jax.default_backend() == "cpu" and not isinstance(
+            extension.cpu_load_error, ModuleNotFoundError
+        )
     if capabilities is None:
         return True
     if jax.default_backend() != "gpu":
@@ -78,16 +83,17 @@ class Forced:
 
 
 def params(names):
-    """All but the specification need a GPU."""
+    """All but the specification and the CPU's kernel need a GPU."""
     return [
-        pytest.param(name, marks=() if str(name).startswith("xla") else pytest.mark.gpu) for name in names
+        pytest.param(name, marks=() if str(name).startswith(("xla", "cpu")) else pytest.mark.gpu)
+        for name in names
     ]
 
 
 # "fp8" has a specification and tests of its own.
 FOUR_BIT = [name for name, contract in CONTRACTS.items() if True in contract.quantize_x]
 MATMULS = [Forced(name, CONTRACTS[name].quantize_x[0]) for name in FOUR_BIT]
-RAGGED_DOTS = ["xla", "mma", "wgmma", "dequantize"]
+RAGGED_DOTS = ["xla", "cpu", "mma", "wgmma", "dequantize"]
 
 each_matmul = pytest.mark.parametrize("matmul", params(MATMULS), ids=str)
 each_4_bit_matmul = pytest.mark.parametrize(

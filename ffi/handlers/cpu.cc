@@ -43,7 +43,9 @@ NB_MODULE(_cpu, module) {
   nanobind::list paths;
   for (const auto* path : nvfp4::cpu::supported_paths()) paths.append(path->name);
   module.attr("PATHS") = paths;
-  nanobind::dict handlers;
-  handlers["nvfp4_cpu"] = nanobind::capsule(reinterpret_cast<void*>(nvfp4::matmul_handler));
-  module.attr("HANDLERS") = handlers;
+  module.def("handlers", [] {
+    nanobind::dict handlers;
+    handlers["nvfp4_cpu"] = nanobind::capsule(reinterpret_cast<void*>(nvfp4::matmul_handler));
+    return handlers;
+  });
 }

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from jax_nvfp4._backends.common import extension
 from jax_nvfp4._backends.common.expanded import ExpandingBackend
 from jax_nvfp4._backends.common.interface import Codec, Gpu, Plan, Problem
 from jax_nvfp4._format import specification
@@ -34,9 +35,7 @@ class XlaBackend(ExpandingBackend):
     codec = CODEC
 
     def plan(self, problem: Problem, gpu: Gpu | None) -> Plan:
-        return Plan(
-            self.name, "the device is no CUDA GPU" if gpu is None else gpu.trouble or "no kernel fits"
-        )
+        return Plan(self.name, (gpu.trouble if gpu else extension.cpu_obstacle()) or "no kernel fits")
 
 
 BACKEND = XlaBackend()

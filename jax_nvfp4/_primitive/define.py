@@ -39,13 +39,13 @@ def _is_partitioned(axis_context: Any) -> bool:
 
 
 def _lower(
-    ctx: mlir.LoweringRuleContext, *values: Any, signature: Signature, partitioning: Any, cuda: bool
+    ctx: mlir.LoweringRuleContext, *values: Any, signature: Signature, partitioning: Any, platform: str | None
 ) -> Any:
     if partitioning is not None and _is_partitioned(ctx.module_context.axis_context):
         function = functools.partial(sharding.partitioned, signature)
     else:
         function = functools.partial(
-            compute_batched, devices.gpu_for(ctx.module_context) if cuda else None, signature
+            compute_batched, devices.device_for(platform, ctx.module_context), signature
         )
     # From here on the arrays are plain ones, whatever mesh they are shards of.
     avals: Any = ctx.avals_in
@@ -66,8 +66,8 @@ def define(name: str) -> Callable[[OperationType], OperationType]:
     primitive.def_impl(evaluate)
     primitive.def_abstract_eval(_abstract_eval)
     batching.primitive_batchers[primitive] = _batch
-    mlir.register_lowering(primitive, functools.partial(_lower, cuda=False))
-    mlir.register_lowering(primitive, functools.partial(_lower, cuda=True), platform="cuda")
+    for platform in (None, "cpu", "cuda"):
+        mlir.register_lowering(primitive, functools.partial(_lower, platform=platform), platform=platform)
 
     def attach(operation: OperationType) -> OperationType:
         operation.primitive = primitive

@@ -13,14 +13,19 @@ from jax_nvfp4._backends.common.interface import Gpu
 from jax_nvfp4._backends.table import BACKENDS, CODECS
 
 
+def without_kernels(name: str) -> Gpu:
+    """A device that gets plain JAX whatever was built."""
+    return Gpu(name, 0, 1, 0, 0, frozenset(), f"there are no kernels for {name}")
+
+
 def describe(device: Any) -> Gpu | None:
-    """What a `jax.Device` can run, or None if it is no CUDA device. Warns once of missing kernels.
+    """What a `jax.Device` can run, or None if it is a CPU. Warns once of missing kernels.
 
     It asks JAX and not CUDA, so it also answers for the described devices of ahead-of-time compilation.
     """
     major, dot, minor = getattr(device, "compute_capability", "").partition(".")
     if not dot:  # ROCm's are like "gfx942".
-        return None
+        return None if device.platform == "cpu" else without_kernels(device.device_kind)
     capability = 10 * int(major) + int(minor.rstrip("af"))
     return _describe(device.device_kind, capability, device.core_count, device.shared_memory_per_block_optin)
 
@@ -33,6 +38,18 @@ def default_gpu() -> Gpu | None:
     return describe(device)
 
 
+def device_for(platform: str | None, module: mlir.ModuleContext) -> Gpu | None:
+    """What a program is being lowered for. The platform is "cuda", "cpu", or None for any other."""
+    if platform == "cuda":
+        return gpu_for(module)
+    if platform is None:
+        return without_kernels("this platform")
+    # It then runs where this package is not installed, and needs no safety check turned off.
+    return (
+        without_kernels("a program exported for the CPU") if module.lowering_parameters.for_export else None
+    )
+
+
 def gpu_for(module: mlir.ModuleContext) -> Gpu:
     """The GPU that a CUDA program is being lowered for.
 
@@ -41,7 +58,7 @@ def gpu_for(module: mlir.ModuleContext) -> Gpu:
     """
     if module.lowering_parameters.for_export or module.backend is None:
         return _any_gpu()
-    gpus = [gpu for gpu in map(describe, _devices_of(module)) if gpu is not None]
+    gpus = [gpu for gpu in map(describe, _devices_of(module)) if gpu is not None and gpu.capability]
     return min(gpus, key=lambda gpu: gpu.sm_count) if gpus else _any_gpu()
 
 

@@ -1,4 +1,4 @@
-"""Runs each kernel that this GPU can run beside the specification."""
+"""Runs each kernel that this device can run beside the specification."""
 
 import dataclasses
 import functools
@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_nvfp4._backends import cuda, table
-from jax_nvfp4._backends.common.interface import Gpu
+from jax_nvfp4._backends import cuda, table, xla
 from jax_nvfp4._format.specification import METHODS
 from jax_nvfp4._ops.dequantize import dequantize
 from jax_nvfp4._ops.matmul import matmul
@@ -36,9 +35,14 @@ class Check:
 def check_kernels() -> Iterator[Check]:
     """One outcome for each kernel, as it finishes. A kernel that raises has failed."""
     gpu = devices.default_gpu()
-    if gpu is None or not gpu.implementations:
+    names = [
+        name
+        for name, one in (table.BACKENDS | table.CODECS).items()
+        if one.handler and not one.device_obstacle(gpu)
+    ]
+    if not names:
         return
-    for name, measure, tolerance in _comparisons(gpu):
+    for name, measure, tolerance in _comparisons(names):
         try:
             error = measure()
         except (jax.errors.JaxRuntimeError, ValueError) as failure:
@@ -47,7 +51,7 @@ def check_kernels() -> Iterator[Check]:
             yield Check(name, error <= tolerance, f"relative error {error:.1e}, allowed {tolerance:g}")
 
 
-def _comparisons(gpu: Gpu) -> Iterator[tuple[str, Callable[[], float], float]]:
+def _comparisons(names: list[str]) -> Iterator[tuple[str, Callable[[], float], float]]:
     random = np.random.default_rng(0)
     dense = random.standard_normal((len(_GROUP_SIZES), _K, _N)).astype(jnp.bfloat16)
     x = random.standard_normal((max(_ROWS), _K)).astype(jnp.bfloat16)
@@ -58,15 +62,16 @@ def _comparisons(gpu: Gpu) -> Iterator[tuple[str, Callable[[], float], float]]:
         np.array(_GROUP_SIZES, np.int32),
     )
 
-    for method in METHODS:
-        yield f"quantize ({method})", functools.partial(_round_trip_error, dense[0], method), 0
-    yield "dequantize", lambda: _error(dequantize(w), _on_cpu(dequantize, w)), 0
+    if cuda.CODEC.name in names:
+        for method in METHODS:
+            yield f"quantize ({method})", functools.partial(_round_trip_error, dense[0], method), 0
+        yield "dequantize", lambda: _error(dequantize(w), _on_cpu(dequantize, w)), 0
 
     def products(x: Any, w: Any, bias: Any, **options: Any) -> jax.Array:
         return jnp.concatenate([matmul(x[:rows], w, bias, **options) for rows in _ROWS])
 
     for name, backend in table.BACKENDS.items():
-        if name not in gpu.implementations:
+        if name not in names:
             continue
         options = {"quantize_x": backend.quantize_x[0]}
         tolerance = _FP8_TOLERANCE if options["quantize_x"] == "fp8" else _BF16_TOLERANCE
@@ -79,7 +84,7 @@ def _comparisons(gpu: Gpu) -> Iterator[tuple[str, Callable[[], float], float]]:
 
 
 def _on_cpu(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """The specification, compiled by another backend than the one under test."""
+    """The specification, compiled by XLA for the CPU."""
     with jax.default_device("cpu"):
         return jax.jit(functools.partial(function, **options))(*arguments)
 
@@ -91,7 +96,8 @@ def _round_trip_error(dense: np.ndarray, method: str) -> float:
 
 def _product_error(product: Callable[..., Any], implementation: str, *operands: Any) -> float:
     ours = jax.jit(functools.partial(product, implementation=implementation))(*operands)
-    return _error(ours, _on_cpu(product, *operands, preferred_element_type=jnp.float32))
+    options = {"preferred_element_type": jnp.float32, "implementation": xla.BACKEND.name}
+    return _error(ours, _on_cpu(product, *operands, **options))
 
 
 def _error(actual: Any, expected: Any) -> float:

@@ -22,10 +22,11 @@ def run(options: argparse.Namespace) -> int:
         print("CUDA kernels: not built")
     else:
         print(f"CUDA kernels: failed to load: {extension.load_error}")
+    print(f"CPU kernels: {extension.cpu_obstacle() or 'this CPU runs ' + ', '.join(extension.cpu.PATHS)}")
 
     for device in jax.local_devices():
         gpu = devices.describe(device)
-        details = f", SM{gpu.capability}, {gpu.sm_count} multiprocessors" if gpu else ""
+        details = f", SM{gpu.capability}, {gpu.sm_count} multiprocessors" if gpu and gpu.capability else ""
         print(f"Device {device.id}: {device.device_kind}{details}")
         if gpu and gpu.trouble:
             print(f"  {gpu.trouble}")

@@ -10,6 +10,7 @@ from forcing import each_dtype, each_matmul
 from oracle import BF16, F32, TOLERANCE, dense, error, f64, normal, random_weight, same_bits
 
 import jax_nvfp4 as nvfp4
+from jax_nvfp4._backends.common import extension
 
 K, N = 128, 40
 
@@ -174,7 +175,7 @@ def test_explain_takes_arrays_or_shapes():
     assert (
         explanation == nvfp4.explain((6, K), (K, N)) == nvfp4.explain(x, jax.eval_shape(lambda: w), bias=None)
     )
-    assert (explanation.implementation == "xla") == (jax.default_backend() != "gpu")
+    assert (explanation.implementation == "xla") == (jax.default_backend() != "gpu" and extension.cpu is None)
     assert str(explanation) == f"{explanation.implementation}: {explanation.reason}"
     assert nvfp4.explain((6, K), (4, K, N), implementation="xla").implementation == "xla"
     with pytest.raises(ValueError, match="x must have shape"):

@@ -73,6 +73,7 @@ def test_no_file_branches_on_an_implementations_name():
         for node in ast.walk(ast.parse(file.read_bytes()))
         if isinstance(node, ast.Compare | ast.MatchValue)
         and any(isinstance(part, ast.Constant) and part.value in names for part in ast.walk(node))
+        and not any(word in ast.unparse(node) for word in ("platform", "default_backend"))  # JAX's names.
     ] == []
 
 

@@ -1,6 +1,6 @@
-"""Loads the compiled module, registers its handlers, and says which of its code a GPU runs.
+"""Loads the compiled modules, registers their handlers, and says which code a GPU runs.
 
-Importing this starts no backend, and works without the module, a driver or a GPU.
+Importing this starts no backend, and works without the modules, a driver or a GPU.
 """
 
 import importlib
@@ -13,18 +13,19 @@ import numpy as np
 _REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <the jax-nvfp4 source>"
 
 
-def _load() -> tuple[Any, ImportError | None]:
+def _load(name: str, platform: str) -> tuple[Any, ImportError | None]:
     try:
-        module = importlib.import_module("jax_nvfp4._native")
+        module = importlib.import_module(f"jax_nvfp4.{name}")
     except ImportError as error:
         return None, error
-    for target, stages in module.handlers().items():
-        jax.ffi.register_ffi_target(target, stages, platform="CUDA")
+    for target, handler in module.handlers().items():
+        jax.ffi.register_ffi_target(target, handler, platform=platform)
     return module, None
 
 
-# `native` is the module that _native.pyi describes, or None if `load_error` kept it from loading.
-native, load_error = _load()
+# The modules that _native.pyi and _cpu.pyi describe. Each is None if its error kept it from loading.
+native, load_error = _load("_native", "CUDA")
+cpu, cpu_load_error = _load("_cpu", "cpu")
 
 
 def architectures() -> tuple[int, ...]:
@@ -67,8 +68,17 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     ]
 
 
-def rebuild_advice(capability: int) -> str:
-    return f"Rebuild it: JAX_NVFP4_CUDA_ARCHS={capability} {_REBUILD}"
+def rebuild_advice(target: int | str) -> str:
+    return f"Rebuild it: JAX_NVFP4_CUDA_ARCHS={target} {_REBUILD}"
+
+
+def cpu_obstacle() -> str | None:
+    """Why no kernel can run on the CPU, and the cure."""
+    if cpu is not None:
+        return None
+    if isinstance(cpu_load_error, ModuleNotFoundError):
+        return f"jax-nvfp4 was built without kernels. {rebuild_advice('cpu')}"
+    return f"The CPU's compiled module did not load ({cpu_load_error}). {rebuild_advice('cpu')}"
 
 
 def architecture_for(capability: int) -> int | None:

@@ -21,7 +21,7 @@ from jax_nvfp4._format.fusion import AFTER, Fusion, Operands
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
-    """A CUDA device, and what this installation can run on it."""
+    """An accelerator, and what this installation can run on it. Where one is expected, None is the CPU."""
 
     name: str
     capability: int  # 90 for SM90
@@ -124,7 +124,7 @@ class Implementation:
         return self.handler is not None and extension.has_handler(self.handler) and self.suits(architecture)
 
     def device_obstacle(self, gpu: Gpu | None) -> str | None:
-        """Why it cannot run on this device. `None` is any device that is not CUDA."""
+        """Why it cannot run on this device."""
         if self.handler is None:
             return None
         if gpu is None:
