@@ -9,6 +9,7 @@ from pathlib import Path
 
 from jax_nvfp4.checkpoint._companions import outdated_companions, own_companions
 from jax_nvfp4.checkpoint._errors import CheckpointError
+from jax_nvfp4.checkpoint._expert_scales import SCALES, SCALES_INDEX
 from jax_nvfp4.checkpoint._folder import CONFIG, INDEX, QUANT_CONFIG, WEIGHTS, Location, read_index
 from jax_nvfp4.checkpoint._staging import staged
 
@@ -36,7 +37,7 @@ def replacing(path: Location, companions: Companions, *, overwrite: bool) -> Ite
         weights = _weight_files(target)
         _copy_modes(target, weights, staging.folder)
         outdated = set() if companions is None else outdated_companions(target, {*companions})
-        old = {CONFIG, QUANT_CONFIG, INDEX, *weights, *outdated}
+        old = {CONFIG, QUANT_CONFIG, INDEX, SCALES, SCALES_INDEX, *weights, *outdated}
         staging.commit([name for name in old if _is_inside(target, name) and os.path.lexists(target / name)])
 
 

@@ -17,6 +17,7 @@ from jax_nvfp4.checkpoint._companions import companions_of
 from jax_nvfp4.checkpoint._destination import replacing
 from jax_nvfp4.checkpoint._encode import encode
 from jax_nvfp4.checkpoint._errors import CheckpointError
+from jax_nvfp4.checkpoint._expert_scales import CONFIG_KEY, write_expert_scales
 from jax_nvfp4.checkpoint._folder import CONFIG, INDEX, WEIGHTS, Location, list_tensors
 from jax_nvfp4.checkpoint._interpret import interpret
 from jax_nvfp4.checkpoint._layers import Layers
@@ -76,6 +77,7 @@ def write_model(
     config = json.loads(json.dumps(dict(config)))  # A copy, which fails now if it is going to.
     for section in (config, text_config(config)):
         section.pop("quantization_config", None)  # type: ignore[union-attr]
+    config.pop(CONFIG_KEY, None)  # type: ignore[attr-defined]
 
     scheme = Scheme()
 
@@ -93,11 +95,14 @@ def write_model(
         folder, FORMATS[format].convert(encode(pairs(), was_quantized=bool(earlier))), max_shard_bytes
     )
     # Described from the files' headers, so that the configs are true and the folder is known to open.
-    written = interpret(list_tensors(folder, check_metadata), scheme, np.dtype(np.float32))
+    stored = list_tensors(folder, check_metadata)
+    written = interpret(stored, scheme, np.dtype(np.float32))
     layers = Layers.of(written, earlier)
     files = {}
     if layers.quantized:
         config["quantization_config"], files = FORMATS[format].describe(layers)
+    if FORMATS[format] is _compressed_tensors:
+        config = {**config, **write_expert_scales(folder, stored, written)}
     for name, content in {**files, CONFIG: config}.items():
         (folder / name).write_bytes(json_bytes(content))
     if conflict := layers.conflict():

@@ -6,6 +6,7 @@ import folders
 import numpy as np
 import pytest
 from oracle import same_bits
+from safetensors.numpy import load_file
 
 import jax_nvfp4 as nvfp4
 from jax_nvfp4 import models
@@ -125,3 +126,19 @@ def test_what_the_format_cannot_hold_is_refused_by_name(tmp_path):
     with pytest.raises(ValueError, match="format must be one of"):
         models.quantize_checkpoint(folders.DENSE, tmp_path / "out", format="gguf")
     assert not list(tmp_path.iterdir())
+
+
+def test_experts_get_scales_for_transformers_and_lose_them_in_another_format(tmp_path):
+    models.save(models.load(folders.CHECKPOINTS / "qwen3_moe_modelopt"), tmp_path, format=FORMAT)
+    index = folders.read_json(tmp_path / folders.read_json(tmp_path / "config.json")["transformers_weights"])
+    stored, name = folders.read_raw(tmp_path), "model.layers.1.mlp.experts.1.up_proj.weight"
+    assert index["weight_map"].keys() == stored.keys()
+    assert index["weight_map"][f"{name}_scale"] == max(index["weight_map"].values())  # So it is read last.
+    scales = load_file(tmp_path / index["weight_map"][f"{name}_scale"])
+    expected = stored[f"{name}_scale"].astype(np.float32) / stored[f"{name}_global_scale"]
+    np.testing.assert_allclose(scales[f"{name}_scale"].astype(np.float32), expected, rtol=2**-8)
+    assert scales[f"{name}_global_scale"] == 1
+
+    models.save(models.load(tmp_path), tmp_path, overwrite=True)
+    assert "transformers_weights" not in folders.read_json(tmp_path / "config.json")
+    assert not list(tmp_path.glob("*/*"))
