@@ -70,8 +70,8 @@ def plain_matmul(x: jax.Array, w: nvfp4.NVFP4Array) -> jax.Array:
 
 
 def _batched_matmul(x: jax.Array, w: jax.Array, group_sizes: jax.Array) -> jax.Array:
-    """As if all groups were of one size."""
-    return jnp.einsum("gmk,gnk->gmn", x.reshape(len(group_sizes), -1, x.shape[1]), w)
+    """As if all groups were of one size, for `w` `[G, K, N]`: cuBLAS's fastest layout for a batch."""
+    return jnp.matmul(x.reshape(len(group_sizes), -1, x.shape[1]), w)
 
 
 def _jax_case(
@@ -104,7 +104,8 @@ def _ours(p: Workload, label: dict[str, Any]) -> Iterator[timing.Case]:
 
 
 def _bf16(p: Workload, label: dict[str, Any]) -> Iterator[timing.Case]:
-    yield _jax_case(p, label, _batched_matmul if p.stack else dense_matmul, (p.n, p.k), timing.CUBLAS)
+    op, shape = (_batched_matmul, (p.k, p.n)) if p.stack else (dense_matmul, (p.n, p.k))
+    yield _jax_case(p, label, op, shape, timing.CUBLAS)
 
 
 def _ragged_dot(p: Workload, label: dict[str, Any]) -> Iterator[timing.Case]:
