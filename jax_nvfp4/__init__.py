@@ -12,6 +12,7 @@ from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._ops.prepack import prepack
 from jax_nvfp4._ops.quantize import quantize
 from jax_nvfp4._ops.ragged_dot import ragged_dot
+from jax_nvfp4._ops.route import Routing, route
 from jax_nvfp4._swap.accepting import accept_packed
 from jax_nvfp4._swap.packed import PackedWeight, dequantize_params
 from jax_nvfp4._swap.quantizing import quantize_params
@@ -21,6 +22,7 @@ __all__ = [
     "NVFP4Array",
     "PackedWeight",
     "RMSNorm",
+    "Routing",
     "accept_packed",
     "concatenate",
     "dequantize",
@@ -35,5 +37,6 @@ __all__ = [
     "quantize",
     "quantize_params",
     "ragged_dot",
+    "route",
     "save_checkpoint",
 ]

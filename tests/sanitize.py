@@ -16,6 +16,7 @@ from oracle import BF16, F32, TOLERANCE, dense, error, f64, normal, random_weigh
 from tilings import planned, run_all, with_few_clusters
 
 import jax_nvfp4 as nvfp4
+from jax_nvfp4.models._router import router_logits
 
 
 def check(name, actual, expected):
@@ -69,6 +70,12 @@ for kernel in filter(must_run_here, ("gemv", "mma", "wgmma")):
     product = functools.partial(nvfp4.matmul, implementation=kernel)
     (y,) = run_at_offsets(product, (x, w), lambda count: [(1,) * count]).values()
     check(f"{kernel}, unaligned", y, f64(x) @ dense(w))
+
+for tokens, experts in ((3, 61), (37, 300)):
+    x, weight = normal(tokens, 264, dtype=BF16), normal(experts, 264, dtype=BF16)
+    normalized, logits = router_logits(x, nvfp4.RMSNorm(weight[0]), weight)
+    check("router", logits, f64(normalized) @ f64(weight).T)
+    assert np.array_equal(nvfp4.route(logits, 5).experts, np.argsort(-f64(logits), kind="stable")[:, :5])
 
 if must_run_here("sm120"):
     x, w = normal(33, 96, dtype=BF16), random_weight(96, 136)

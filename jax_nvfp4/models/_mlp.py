@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jax_nvfp4._format import fusion
-from jax_nvfp4.models._builder import Builder, Projections, apply_layer
+from jax_nvfp4._ops.route import Routing, route
+from jax_nvfp4.models._builder import Builder, Gate, Projections, RMSNorm, apply_layer
 from jax_nvfp4.models._fields import Fields
+from jax_nvfp4.models._router import router_logits
 
 # The value of `gated` for each of a config's names.
 _GATES = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -39,10 +40,8 @@ class Mixture:
         top_k, width = fields.count(top_k_key, limit=count), fields.count("moe_intermediate_size")
         return cls(tuple(layers), count, top_k, width, normalize)
 
-    def choose(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns each token's expert weights and indices, `[tokens, experts_per_token]`."""
-        weights, chosen = jax.lax.top_k(jax.nn.softmax(logits), self.experts_per_token)
-        return weights / weights.sum(-1, keepdims=True) if self.normalize_weights else weights, chosen
+    def route(self, logits: jax.Array) -> Routing:
+        return route(logits, self.experts_per_token, normalize=self.normalize_weights)
 
 
 class MLP(Projections):
@@ -70,15 +69,11 @@ class ExpertMLPs(MLP):
     def __init__(self, size: int, mixture: Mixture, activation: str, build: Builder) -> None:
         make = functools.partial(build.experts, mixture.num_experts)
         super().__init__(size, mixture.intermediate_size, activation, make, build)
-        self.num_experts = mixture.num_experts
 
-    def mix(self, tokens: jax.Array, weights: jax.Array, chosen: jax.Array) -> jax.Array:
-        """Runs `tokens [M, size]` through their `chosen [M, k]` experts, and sums with `weights [M, k]`."""
-        order = jnp.argsort(chosen.ravel())
-        experts = jnp.arange(self.num_experts, dtype=chosen.dtype)
-        group_sizes = (chosen.reshape(-1, 1) == experts[None]).sum(0, jnp.int32)
-        positions = jnp.argsort(order).reshape(chosen.shape)
-        return self(tokens, group_sizes, gather=order // chosen.shape[1], combine=(positions, weights))
+    def mix(self, tokens: jax.Array, routing: Routing, **forms: Any) -> jax.Array:
+        """Returns the weighted sum of each token's experts. `forms` are `norm` and `residual`."""
+        combine = routing.positions, routing.weights
+        return self(tokens, routing.group_sizes, gather=routing.gather, combine=combine, **forms)
 
 
 class MixtureOfExperts(nnx.Module):
@@ -90,6 +85,15 @@ class MixtureOfExperts(nnx.Module):
         self.experts = ExpertMLPs(size, mixture, activation, build.at("experts"))
 
     def __call__(self, x: jax.Array, *, norm: Any = None, residual: jax.Array | None = None) -> jax.Array:
-        tokens = (x if norm is None else norm(x)).reshape(-1, x.shape[-1])
-        y = self.experts.mix(tokens, *self.mixture.choose(self.gate(tokens))).reshape(x.shape)
-        return y if residual is None else residual + y
+        tokens = x.reshape(-1, x.shape[-1])
+        if type(norm) is RMSNorm and type(self.gate) is Gate:
+            tokens, logits = router_logits(tokens, norm.form, self.gate.weight[...])
+        else:  # The user has put in other layers.
+            tokens = tokens if norm is None else norm(tokens)
+            logits = self.gate(tokens)
+        residual = self.add_shared(tokens, None if residual is None else residual.reshape(tokens.shape))
+        return self.experts.mix(tokens, self.mixture.route(logits), residual=residual).reshape(x.shape)
+
+    def add_shared(self, tokens: jax.Array, residual: jax.Array | None) -> jax.Array | None:
+        """Adds to `residual` what a family's experts for all tokens give."""
+        return residual

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_nvfp4._backends.common.interface import Gpu
+from jax_nvfp4._format.fusion import RMSNorm
 from jax_nvfp4._ops.route import has_routing_kernels
 from jax_nvfp4._primitive import sharding
 from jax_nvfp4._primitive.define import define
 from jax_nvfp4._primitive.operation import Operands, Operation, Results, Shape, same_variance
-from jax_nvfp4.models._builder import along_last_axis, inverse_rms
 
 # The kernel reads the weight from L2 once for each token. Beyond this many products, a GEMM is faster.
 _MAX_PRODUCTS = 2**23
@@ -56,24 +56,17 @@ class RouterLogits(Operation):
         return jax.ffi.ffi_call("nvfp4_router", types)(x, scale, weight, **factors)
 
     def specification(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
-        x = operands["x"]
-        gain = along_last_axis(operands["scale"], x) * self.multiplier + self.offset
-        normalized = (x.astype(jnp.float32) * (inverse_rms(x, self.epsilon) * gain)).astype(x.dtype)
+        gain = operands["scale"].astype(jnp.float32) * self.multiplier
+        normalized = RMSNorm(gain, self.epsilon, self.offset)(operands["x"])
         return normalized, jnp.dot(normalized, operands["weight"].T, preferred_element_type=jnp.float32)
 
 
 def router_logits(
-    x: jax.Array,
-    scale: jax.Array,
-    weight: jax.Array,
-    epsilon: float,
-    *,
-    multiplier: float = 1.0,
-    offset: float = 0.0,
+    x: jax.Array, norm: RMSNorm, weight: jax.Array, multiplier: float = 1.0
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns `x [T, K]` after an RMS norm, and float32 `[T, G]`: that times a router's `weight [G, K]`."""
-    operation = RouterLogits(np.dtype(x.dtype), epsilon, multiplier, offset)
-    return _compiled(operation, same_variance({"weight": weight, "x": x, "scale": scale}))
+    """Returns `x [T, K]` after `norm`, and float32 `[T, G]`: that times a router's `weight [G, K]`."""
+    operation = RouterLogits(np.dtype(x.dtype), norm.epsilon, multiplier, norm.offset)
+    return _compiled(operation, same_variance({"weight": weight, "x": x, "scale": norm.gain}))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

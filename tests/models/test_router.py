@@ -1,22 +1,24 @@
 """The router's kernel against float64."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
 from offsets import run_at_offsets
 from oracle import BF16, F16, TOLERANCE, error, f64, normal, same_bits
 
+from jax_nvfp4 import RMSNorm
 from jax_nvfp4.models._router import router_logits
 
 pytestmark = pytest.mark.gpu
-logits_of = functools.partial(router_logits, epsilon=0.25, multiplier=0.5, offset=1.0)
+
+
+def logits_of(x, scale, weight):
+    return router_logits(x, RMSNorm(scale, epsilon=0.25, offset=1.0), weight, multiplier=0.5)
 
 
 @pytest.mark.parametrize(
     ("tokens", "k", "experts", "dtype"),
-    [(1, 2048, 128, BF16), (5, 72, 3, F16), (16, 5128, 61, BF16)],
+    [(1, 2048, 128, BF16), (5, 72, 3, F16), (7, 8200, 61, BF16)],
     ids=str,
 )
 def test_norm_and_logits(tokens, k, experts, dtype):

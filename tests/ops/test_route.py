@@ -7,7 +7,7 @@ import pytest
 from offsets import run_at_offsets
 from oracle import BF16, F32, f64, normal, routing
 
-from jax_nvfp4._ops.route import route
+from jax_nvfp4 import route
 
 each_platform = pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 

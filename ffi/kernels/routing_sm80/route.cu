@@ -3,11 +3,13 @@
 //
 //   step     who     owns
 //   top-k    warp    one token. Lane l holds the l-th run of its logits, and ends with its l-th choice
-//   sort     block   one expert. It counts the choices of lower experts, and places its own after them
+//   sort     block   one expert at a time. It places its own choices after those of lower experts
 //            warp    an even run of all choices
 //
 // It is a counting sort with no atomics, so it is stable. Up to kMaxWarps tokens, both steps are one launch:
 // every block repeats the top-k, on SMs that would be idle, and a warp's run is its own token's choices.
+#include <algorithm>
+
 #include "kernels/common/elements.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/common/warp.cuh"
@@ -17,6 +19,7 @@ namespace nvfp4 {
 namespace {
 
 constexpr int kMaxWarps = 32, kTopKWarps = 4;
+constexpr int kMaxRepeats = 128;  // Of the top-k. More blocks than SMs would wait for each other.
 constexpr int kNoExpert = RouteProblem::kMaxExperts;
 
 // Keys compare as the floats do in their total order. 0 is left for a logit that is absent or taken.
@@ -74,11 +77,11 @@ __device__ __forceinline__ int choose(const RouteProblem& p, int token, bool sto
   return choice;
 }
 
-// Places the choices of this block's expert. The warp owns `run` of them, and choice(i) is the i-th of all.
+// Places the choices of one expert. The warp owns `run` of them, and choice(i) is the i-th of all.
 template <class Choice>
-__device__ __forceinline__ void sort(const RouteProblem& p, int run, Choice choice) {
+__device__ __forceinline__ void sort(const RouteProblem& p, int expert, int run, Choice choice) {
   __shared__ int2 warp_counts[kMaxWarps];
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, expert = blockIdx.x;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int begin = warp * run, end = min(begin + run, p.tokens * p.top_k);
   int lower = 0, equal = 0;
 #pragma unroll 4
@@ -108,7 +111,10 @@ template <int kLaneLogits>
 __global__ void __launch_bounds__(32 * kMaxWarps)
     nvfp4_top_k_and_sort(const __grid_constant__ RouteProblem p) {
   const int choice = choose<kLaneLogits>(p, threadIdx.x / 32, blockIdx.x == 0);
-  sort(p, p.top_k, [&](int) { return choice; });
+  for (int expert = blockIdx.x; expert < p.experts; expert += gridDim.x) {
+    sort(p, expert, p.top_k, [&](int) { return choice; });
+    __syncthreads();
+  }
 }
 
 template <int kLaneLogits>
@@ -118,13 +124,15 @@ __global__ void __launch_bounds__(32 * kTopKWarps) nvfp4_top_k(const __grid_cons
 }
 
 __global__ void __launch_bounds__(32 * kMaxWarps) nvfp4_sort(const __grid_constant__ RouteProblem p) {
-  sort(p, ceil_div(p.tokens * p.top_k, kMaxWarps), [&](int i) { return load_anywhere(p.chosen + i); });
+  sort(p, blockIdx.x, ceil_div(p.tokens * p.top_k, kMaxWarps),
+       [&](int i) { return load_anywhere(p.chosen + i); });
 }
 
 template <int kLaneLogits>
 cudaError_t launch_for(const RouteProblem& p, cudaStream_t stream) {
   if (p.tokens <= kMaxWarps) {
-    return launch_1d(preloaded<nvfp4_top_k_and_sort<kLaneLogits>>(), p.experts, 32 * p.tokens, stream, p);
+    return launch_1d(preloaded<nvfp4_top_k_and_sort<kLaneLogits>>(), std::min(p.experts, kMaxRepeats),
+                     32 * p.tokens, stream, p);
   }
   const int blocks = ceil_div(p.tokens, kTopKWarps);
   if (auto status = launch_1d(preloaded<nvfp4_top_k<kLaneLogits>>(), blocks, 32 * kTopKWarps, stream, p))

@@ -2,11 +2,12 @@
 // specification.
 //
 //   who      owns
-//   block    one token and kExperts experts. It computes the token's norm itself, which costs less than a
-//   launch thread   8 consecutive k of every kThreads * 8
+//   block    one token and kExperts experts. It repeats the token's norm, which saves a launch
+//   thread   8 consecutive k of every 8 * blockDim.x. Up to K = 8192, that is one run
 //
-// The time is that of one trip to memory, so the first loads of the weight are issued before the norm is
-// known.
+// The time is that of one trip to memory, so the weight's first loads are issued before the norm is known.
+#include <algorithm>
+
 #include "kernels/common/elements.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/common/warp.cuh"
@@ -15,7 +16,7 @@
 namespace nvfp4 {
 namespace {
 
-constexpr int kWarps = 8, kThreads = 32 * kWarps, kExperts = 4, kRun = RouterProblem::kStepK;
+constexpr int kMaxWarps = 32, kExperts = 4, kRun = RouterProblem::kStepK;
 
 // One thread's run of k in each operand.
 template <class T>
@@ -50,22 +51,21 @@ struct Floats {
   }
 };
 
-__device__ __forceinline__ float sum_of(const float (&partials)[kWarps]) {
-  float sum = 0;
-#pragma unroll
-  for (int warp = 0; warp < kWarps; ++warp) sum += partials[warp];
-  return sum;
+// Adds one value of each warp. A whole warp calls it.
+__device__ __forceinline__ float sum_of(const float (&partials)[kMaxWarps]) {
+  const int lane = threadIdx.x % 32;
+  return warp_sum(lane < blockDim.x / 32 ? partials[lane] : 0);
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) nvfp4_router(const __grid_constant__ RouterProblem p) {
-  __shared__ float warp_squares[kWarps], warp_logits[kExperts][kWarps];
-  const int warp = threadIdx.x / 32, first_k = threadIdx.x * kRun;
+__global__ void __launch_bounds__(32 * kMaxWarps) nvfp4_router(const __grid_constant__ RouterProblem p) {
+  __shared__ float warp_squares[kMaxWarps], warp_logits[kExperts][kMaxWarps];
+  const int warp = threadIdx.x / 32, first_k = threadIdx.x * kRun, stride = blockDim.x * kRun;
   const int64_t row = int64_t{blockIdx.y} * p.k;
   Runs<T> runs(p, first_k);
 
   float squares = Floats<T>(runs.x).dot(Floats<T>(runs.x));
-  for (int k = first_k + kThreads * kRun; k < p.k; k += kThreads * kRun) {
+  for (int k = first_k + stride; k < p.k; k += stride) {
     const Floats<T> x(load_16_bytes(static_cast<const T*>(p.x) + row + k));
     squares += x.dot(x);
   }
@@ -75,8 +75,8 @@ __global__ void __launch_bounds__(kThreads) nvfp4_router(const __grid_constant__
   const float inverse_rms = rsqrtf(sum_of(warp_squares) / p.k + p.epsilon);
 
   float logits[kExperts] = {};
-  for (int k = first_k; k < p.k; k += kThreads * kRun) {
-    const Runs<T> next(p, k + kThreads * kRun);
+  for (int k = first_k; k < p.k; k += stride) {
+    if (k != first_k) runs = Runs<T>(p, k);
     const Floats<T> scale(runs.scale);
     Floats<T> x(runs.x);
 #pragma unroll
@@ -89,7 +89,6 @@ __global__ void __launch_bounds__(kThreads) nvfp4_router(const __grid_constant__
       is_aligned(normalized, 16) ? elements::store_aligned(normalized, x.at)
                                  : elements::store_partial(normalized, kRun, x.at);
     }
-    runs = next;
   }
 
 #pragma unroll
@@ -98,8 +97,11 @@ __global__ void __launch_bounds__(kThreads) nvfp4_router(const __grid_constant__
     if (threadIdx.x % 32 == 0) warp_logits[e][warp] = sum;
   }
   __syncthreads();
-  if (const int expert = blockIdx.x * kExperts + threadIdx.x; threadIdx.x < kExperts && expert < p.experts) {
-    store_anywhere(p.logits + int64_t{blockIdx.y} * p.experts + expert, sum_of(warp_logits[threadIdx.x]));
+  for (int e = warp; e < kExperts; e += blockDim.x / 32) {
+    const float logit = sum_of(warp_logits[e]);
+    if (const int expert = blockIdx.x * kExperts + e; threadIdx.x % 32 == 0 && expert < p.experts) {
+      store_anywhere(p.logits + int64_t{blockIdx.y} * p.experts + expert, logit);
+    }
   }
 }
 
@@ -110,7 +112,8 @@ cudaError_t load_router() { return load_listed_kernels(); }
 cudaError_t launch_router(const RouterProblem& problem, cudaStream_t stream) {
   const auto kernel = problem.type == DType::kF16 ? preloaded<nvfp4_router<__half>>()
                                                   : preloaded<nvfp4_router<__nv_bfloat16>>();
-  return launch(kernel, {dim3(ceil_div(problem.experts, kExperts), problem.tokens), dim3(kThreads)}, stream,
+  const int warps = std::min(ceil_div(problem.k, 32 * kRun), kMaxWarps);
+  return launch(kernel, {dim3(ceil_div(problem.experts, kExperts), problem.tokens), dim3(32 * warps)}, stream,
                 problem);
 }
 

@@ -15,7 +15,7 @@ from jax_nvfp4._swap.rewrite.uses import Use, Uses
 from jax_nvfp4._swap.rewrite.view import View, is_view
 from jax_nvfp4._swap.walker import Equation
 
-_TOP_K = ("top_k", "approx_top_k")
+_TOP_K = ("top_k", "approx_top_k", "nvfp4_route")
 
 
 def find_uses(jaxpr: Any, weights: Iterable[int]) -> dict[int, Uses]:

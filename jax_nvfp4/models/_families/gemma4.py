@@ -11,12 +11,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from jax_nvfp4._format.fusion import RMSNorm
+from jax_nvfp4._ops.route import Routing
 from jax_nvfp4.models._attention import AttentionSpec, append, attend
-from jax_nvfp4.models._builder import Builder, Projections, along_last_axis, inverse_rms
+from jax_nvfp4.models._builder import Builder, Projections, inverse_rms
 from jax_nvfp4.models._config import FULL, Config
 from jax_nvfp4.models._families.gemma3 import Gemma3Block, Gemma3Config
 from jax_nvfp4.models._fields import Fields
 from jax_nvfp4.models._mlp import ACTIVATIONS, MLP, ExpertMLPs, Mixture
+from jax_nvfp4.models._router import router_logits
 from jax_nvfp4.models._step import Step
 
 _UNUSED_WHEN_SHARED = re.compile(r"layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.")
@@ -186,11 +189,12 @@ class Router(nnx.Module):
         self.scale = nnx.Param(jnp.ones(size, build.dtype))
         self.per_expert_scale = nnx.Param(jnp.ones(mixture.num_experts, build.dtype))
 
-    def __call__(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
-        gain = inverse_rms(tokens, self.norm_epsilon) * along_last_axis(self.scale[...], tokens)
-        scaled = tokens.astype(jnp.float32) * gain * tokens.shape[-1] ** -0.5
-        weights, chosen = self.mixture.choose(self.proj(scaled.astype(tokens.dtype)))
-        return weights * self.per_expert_scale[...][chosen].astype(jnp.float32), chosen
+    def __call__(self, tokens: jax.Array) -> Routing:
+        norm = RMSNorm(self.scale[...], self.norm_epsilon)
+        _, logits = router_logits(tokens, norm, self.proj.weight[...], multiplier=tokens.shape[-1] ** -0.5)
+        routing = self.mixture.route(logits)
+        scales = self.per_expert_scale[...][routing.experts].astype(jnp.float32)
+        return routing._replace(weights=routing.weights * scales)
 
 
 class Gemma4Block(Gemma3Block):
@@ -231,7 +235,7 @@ class Gemma4Block(Gemma3Block):
         if not self.has_experts:
             return dense
         tokens = x.reshape(-1, x.shape[-1])
-        mixed = self.experts.mix(self.pre_feedforward_layernorm_2(tokens), *self.router(tokens))
+        mixed = self.experts.mix(tokens, self.router(tokens), norm=self.pre_feedforward_layernorm_2)
         return self.post_feedforward_layernorm_1(dense) + self.post_feedforward_layernorm_2(
             mixed.reshape(x.shape)
         )

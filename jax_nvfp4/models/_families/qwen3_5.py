@@ -102,9 +102,10 @@ class MixtureWithSharedExpert(MixtureOfExperts):
         self.shared_expert = shared_expert
         self.shared_expert_gate = build.gate(config.hidden_size, 1)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        weight = jax.nn.sigmoid(self.shared_expert_gate(x)).astype(x.dtype)
-        return super().__call__(x) + weight * self.shared_expert(x)
+    def add_shared(self, tokens: jax.Array, residual: jax.Array | None) -> jax.Array:
+        weight = jax.nn.sigmoid(self.shared_expert_gate(tokens))
+        shared = weight * self.shared_expert(tokens).astype(weight.dtype)
+        return (shared if residual is None else shared + residual.astype(shared.dtype)).astype(tokens.dtype)
 
 
 class GatedAttention(Projections):
