@@ -3,8 +3,7 @@
 #include <immintrin.h>
 
 #define NVFP4_TARGET __attribute__((target("avx2,fma")))
-#include "kernels/cpu/matmul.h"
-#include "kernels/cpu/tables.h"
+#include "kernels/cpu/kernels.h"
 
 namespace nvfp4::cpu {
 namespace {
@@ -41,6 +40,7 @@ struct Avx2 {
     return 16 * block + 4 * lane + 2 * (vector % 2) + vector / 2;
   }
 
+  NVFP4_TARGET static Vector broadcast(float a) { return _mm256_set1_ps(a); }
   NVFP4_TARGET static Vector fma(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
 
   NVFP4_TARGET static float sum(Vector v) {

@@ -8,8 +8,7 @@
 #include <immintrin.h>
 
 #define NVFP4_TARGET __attribute__((target("avx512f,avx2,fma")))
-#include "kernels/cpu/matmul.h"
-#include "kernels/cpu/tables.h"
+#include "kernels/cpu/kernels.h"
 
 namespace nvfp4::cpu {
 namespace {
@@ -29,6 +28,7 @@ struct Avx512 {
 
   static constexpr int k_at(int i) { return i / 16 * 16 + i % 2 * 8 + i % 16 / 2; }
 
+  NVFP4_TARGET static Vector broadcast(float a) { return _mm512_set1_ps(a); }
   NVFP4_TARGET static Vector fma(Vector a, Vector b, Vector c) { return _mm512_fmadd_ps(a, b, c); }
   NVFP4_TARGET static float sum(Vector v) { return _mm512_reduce_add_ps(v); }
 };

@@ -1,4 +1,4 @@
-// Cuts a product into tasks, each a block of rows by a range of columns. K is never split, so the threads
+// Cuts a product into tasks, each a block of rows by a range of columns. A sum is never split, so the threads
 // need no reduction.
 #include "kernels/cpu/cpu.h"
 
@@ -17,9 +17,6 @@ constexpr double kThreadWork = 750e3;
 // With several tasks each, threads that start late or run slowly still end together.
 constexpr int kTasksPerThread = 8;
 
-// A multiple of every tile's width.
-constexpr int kWidthStep = 12;
-
 constexpr size_t kAlignment = kMostLanes * sizeof(float);
 
 // Cuts each group's rows into blocks that are as equal as can be.
@@ -33,6 +30,43 @@ std::vector<RowBlock> row_blocks(const MatmulProblem& p) {
     }
   }
   return blocks;
+}
+
+// x is [m, depth] and the result [m, columns]. A task's width is a multiple of `tile_width`.
+bool run(const MatmulProblem& p, const Kernel& kernel, int64_t depth, int64_t columns, int tile_width,
+         const ThreadPool& pool) {
+  const std::vector<RowBlock> blocks = row_blocks(p);
+  const int64_t count = blocks.size(), grouped_rows = count ? blocks.back().rows.end : 0;
+  const int64_t row_bytes = columns * size_of(p.epilogue.y_type);
+  memset(static_cast<char*>(p.epilogue.y) + grouped_rows * row_bytes, 0, (p.m - grouped_rows) * row_bytes);
+  if (!count) return true;
+
+  const double work = double(columns) * depth * (grouped_rows + kDecodeWork * count);
+  const int64_t wanted = std::clamp<double>(work / kThreadWork, 1, std::max<int64_t>(pool.size, 1));
+  const int64_t width =
+      tile_width * ceil_div(columns, tile_width * ceil_div(wanted > 1 ? wanted * kTasksPerThread : 1, count));
+  const int64_t ranges = ceil_div(columns, width), tasks = count * ranges, threads = std::min(wanted, tasks);
+
+  // Each thread packs the rows that it needs itself, which leaves them in its own cache.
+  int64_t height = 0;
+  for (const RowBlock& block : blocks) height = std::max(height, block.rows.size());
+  const int64_t x_floats = height * ceil_div(depth, kStepK) * kStepK,
+                floats = x_floats + height * kPanelN * kMostLanes;
+  const std::unique_ptr<float, decltype(&free)> memory(
+      static_cast<float*>(aligned_alloc(kAlignment, threads * floats * sizeof(float))), free);
+  if (!memory) return false;
+  std::vector<const RowBlock*> packed(threads);
+
+  parallel_for(pool, threads, tasks, [&](int thread, int64_t task) {
+    const RowBlock& block = blocks[task / ranges];
+    const int64_t column = task % ranges * width;
+    float* const x = memory.get() + thread * floats;
+    const Scratch scratch = {x, x + x_floats};
+    if (packed[thread] != &block) kernel.pack(p, block, scratch);
+    packed[thread] = &block;
+    kernel.multiply(p, block, {column, std::min(column + width, columns)}, scratch);
+  });
+  return true;
 }
 
 }  // namespace
@@ -54,38 +88,11 @@ const std::vector<const Path*>& supported_paths() {
 }
 
 bool matmul(const MatmulProblem& p, const Path& path, const ThreadPool& pool) {
-  const std::vector<RowBlock> blocks = row_blocks(p);
-  const int64_t count = blocks.size(), grouped_rows = count ? blocks.back().rows.end : 0;
-  const int64_t row_bytes = p.n * size_of(p.epilogue.y_type);
-  memset(static_cast<char*>(p.epilogue.y) + grouped_rows * row_bytes, 0, (p.m - grouped_rows) * row_bytes);
-  if (!count) return true;
+  return run(p, path.matmul, p.k, p.n, 12, pool);  // Whole tiles for both main loops.
+}
 
-  const double work = double(p.n) * p.k * (grouped_rows + kDecodeWork * count);
-  const int64_t wanted = std::clamp<double>(work / kThreadWork, 1, std::max<int64_t>(pool.size, 1));
-  const int64_t width =
-      kWidthStep * ceil_div(p.n, kWidthStep * ceil_div(wanted > 1 ? wanted * kTasksPerThread : 1, count));
-  const int64_t ranges = ceil_div(p.n, width), tasks = count * ranges, threads = std::min(wanted, tasks);
-
-  // Each thread packs the rows that it needs itself, which leaves them in its own cache.
-  int64_t height = 0;
-  for (const RowBlock& block : blocks) height = std::max(height, block.rows.size());
-  const int64_t x_floats = height * ceil_div(p.k, kStepK) * kStepK,
-                floats = x_floats + height * kPanelN * kMostLanes;
-  const std::unique_ptr<float, decltype(&free)> memory(
-      static_cast<float*>(aligned_alloc(kAlignment, threads * floats * sizeof(float))), free);
-  if (!memory) return false;
-  std::vector<const RowBlock*> packed(threads);
-
-  parallel_for(pool, threads, tasks, [&](int thread, int64_t task) {
-    const RowBlock& block = blocks[task / ranges];
-    const int64_t column = task % ranges * width;
-    float* const x = memory.get() + thread * floats;
-    const Scratch scratch = {x, x + x_floats};
-    if (packed[thread] != &block) path.pack(p, block.rows, scratch);
-    packed[thread] = &block;
-    path.multiply(p, block, {column, std::min(column + width, p.n)}, scratch);
-  });
-  return true;
+bool transposed(const MatmulProblem& p, const Path& path, const ThreadPool& pool) {
+  return run(p, path.transposed, p.n, p.k, 4 * kStepK, pool);  // Whole cache lines of codes.
 }
 
 }  // namespace nvfp4::cpu

@@ -15,4 +15,7 @@ const std::vector<const Path*>& supported_paths();
 // Computes a problem that has no fused forms, and an x that is not split. False if memory ran out.
 bool matmul(const MatmulProblem& problem, const Path& path, const ThreadPool& pool);
 
+// The same for the gradient of x, y [m, k] = x [m, n] * w, which has no bias.
+bool transposed(const MatmulProblem& problem, const Path& path, const ThreadPool& pool);
+
 }  // namespace nvfp4::cpu

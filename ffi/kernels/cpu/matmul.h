@@ -7,31 +7,21 @@
 //   rows of x        main loop
 //   up to kFewRows   decodes weights in registers, and multiplies them at once
 //   more             decodes kTileN x kChunkK weights into L1, and streams a chunk of x past them from L2
-//
-// The file that includes this defines NVFP4_TARGET, the attribute that enables its instructions, and an Isa:
-//
-//   Vector                    a vector of floats, of the compiler's own kind
-//   kRegisters                how many of them the registers hold
-//   decode(codes, scales, w)  the kStepK weights of one step, in the order that is quickest
-//   k_at(i)                   which of them comes at position i. Packing puts x in the same order
-//   fma(a, b, c), sum(v)      a * b + c, and the sum of the lanes
 #pragma once
 
 #include <algorithm>
 
 #include "kernels/cpu/elements.h"
-#include "kernels/cpu/path.h"
-
-#define NVFP4_KERNEL [[gnu::noinline]] NVFP4_TARGET
-#define NVFP4_PART [[gnu::always_inline]] NVFP4_TARGET
+#include "kernels/cpu/panel.h"
 
 namespace nvfp4::cpu {
 
 template <class Isa>
 class Matmul {
+  using Panel = cpu::Panel<Isa>;
   using Vector = typename Isa::Vector;
-  static constexpr int kStepVectors = kStepK * sizeof(float) / sizeof(Vector);
-  using Step = Vector[kStepVectors];
+  using Step = typename Panel::Step;
+  static constexpr int kStepVectors = Panel::kStepVectors;
   using Sums = Vector[kPanelN];
 
   static constexpr int kFewRows = 4;
@@ -39,28 +29,6 @@ class Matmul {
   static constexpr int kChunkK = 768, kChunkSteps = kChunkK / kStepK;
   // Rows are short streams, for which the hardware's prefetcher comes too late.
   static constexpr int kPrefetchBytes = 2048;
-
-  // The rows of the weight that one panel of results needs.
-  struct Panel {
-    const uint8_t *codes, *scales;
-    int64_t code_bytes, scale_bytes;  // Of a row.
-    int n;
-
-    int64_t steps() const { return ceil_div(code_bytes, 16); }
-    int64_t whole_steps() const { return code_bytes / 16; }
-    // A tile that overhangs the panel repeats its last row.
-    const uint8_t* codes_of(int row) const { return codes + std::min(row, n - 1) * code_bytes; }
-    const uint8_t* scales_of(int row) const { return scales + std::min(row, n - 1) * scale_bytes; }
-  };
-
-  // Decodes a row's last step where K ends inside it, with zeros after the end.
-  NVFP4_KERNEL static void decode_partial(const Panel& w, int row, Step& weights) {
-    uint8_t codes[16] = {}, scales[2] = {};
-    const int64_t step = w.whole_steps();
-    memcpy(codes, w.codes_of(row) + 16 * step, w.code_bytes - 16 * step);
-    memcpy(scales, w.scales_of(row) + 2 * step, w.scale_bytes - 2 * step);
-    Isa::decode(codes, scales, weights);
-  }
 
   template <int kM>
   NVFP4_PART static void add_step(const Step& weights, const Step* x, int64_t x_stride, Vector (&sums)[kM]) {
@@ -97,7 +65,7 @@ class Matmul {
     }
     for (int n = 0; n < w.n && whole_steps < steps; ++n) {
       Step weights;
-      decode_partial(w, n, weights);
+      w.decode_partial(n, weights);
       for (int i = 0; i < kStepVectors; ++i) {
         for (int m = 0; m < kM; ++m)
           sums[m][n] = Isa::fma(weights[i], x[m * steps + whole_steps][i], sums[m][n]);
@@ -138,21 +106,12 @@ class Matmul {
     Step decoded[kTileN][kChunkSteps];
     const int64_t chunk = chunk_steps(w.steps(), rows);
     for (int64_t first = 0; first < w.steps(); first += chunk, x += rows * chunk) {
-      const int steps = std::min(chunk, w.steps() - first),
-                whole_steps = std::min(chunk, w.whole_steps() - first);
+      const int steps = std::min(chunk, w.steps() - first);
       for (int top = 0; top < w.n; top += kTileN) {
         for (int n = 0; n < kTileN; ++n) {
-          const uint8_t *codes = w.codes_of(top + n) + 16 * first, *scales = w.scales_of(top + n) + 2 * first;
           const bool is_last = top + kTileN >= w.n;  // Then the next tile is the first, of the next chunk.
-          const uint8_t* next_codes =
-              is_last ? w.codes_of(n) + 16 * (first + chunk) : codes + kTileN * w.code_bytes;
-          __builtin_prefetch(is_last ? w.scales_of(n) + 2 * (first + chunk)
-                                     : scales + kTileN * w.scale_bytes);
-          for (int step = 0; step < whole_steps; ++step) {
-            __builtin_prefetch(next_codes + 16 * step);
-            Isa::decode(codes + 16 * step, scales + 2 * step, decoded[n][step]);
-          }
-          if (whole_steps < steps) decode_partial(w, top + n, decoded[n][whole_steps]);
+          w.decode(top + n, first, steps, decoded[n], is_last ? n : top + kTileN + n,
+                   is_last ? first + chunk : first);
         }
         int m = 0;
         for (; m + kTileM <= rows; m += kTileM)
@@ -163,7 +122,9 @@ class Matmul {
   }
 
  public:
-  NVFP4_KERNEL static void pack(const MatmulProblem& p, Range rows, const Scratch& scratch) {
+  // Puts each step of x in the order of the decoded weights, with zeros after K.
+  NVFP4_KERNEL static void pack(const MatmulProblem& p, const RowBlock& block, const Scratch& scratch) {
+    const Range rows = block.rows;
     const int64_t chunk_k = kStepK * chunk_steps(ceil_div(p.k, kStepK), rows.size());
     float* packed = scratch.x;
     for (int64_t first = 0; first < p.k; first += chunk_k) {
@@ -187,7 +148,6 @@ class Matmul {
     static constexpr decltype(&multiply_few<1>) kFew[kFewRows] = {multiply_few<1>, multiply_few<2>,
                                                                   multiply_few<3>, multiply_few<4>};
     const Epilogue& epilogue = p.epilogue;
-    const int64_t code_bytes = p.k / 2, scale_bytes = ceil_div(p.k, 16);
     const int rows = block.rows.size();
     const Step* const x = reinterpret_cast<const Step*>(scratch.x);
     Sums* const sums = reinterpret_cast<Sums*>(scratch.sums);
@@ -195,8 +155,7 @@ class Matmul {
     for (int64_t column = columns.begin; column < columns.end; column += kPanelN) {
       const int n = std::min<int64_t>(kPanelN, columns.end - column);
       const int64_t first = block.group * p.n + column;
-      const Panel w = {p.codes + first * code_bytes, p.block_scales + first * scale_bytes, code_bytes,
-                       scale_bytes, n};
+      const Panel w(p, first, n);
       rows <= kFewRows ? kFew[rows - 1](w, x, sums) : multiply_many(w, x, rows, sums);
 
       float scales[kPanelN], biases[kPanelN] = {}, results[kPanelN];
@@ -209,10 +168,5 @@ class Matmul {
     }
   }
 };
-
-template <class Isa>
-constexpr Path make_path(const char* name, bool (*is_supported)()) {
-  return {name, is_supported, Matmul<Isa>::pack, Matmul<Isa>::multiply};
-}
 
 }  // namespace nvfp4::cpu

@@ -3,8 +3,7 @@
 #include <arm_neon.h>
 
 #define NVFP4_TARGET
-#include "kernels/cpu/matmul.h"
-#include "kernels/cpu/tables.h"
+#include "kernels/cpu/kernels.h"
 
 namespace nvfp4::cpu {
 namespace {
@@ -32,6 +31,7 @@ struct Neon {
 
   static constexpr int k_at(int i) { return i; }
 
+  static Vector broadcast(float a) { return vdupq_n_f32(a); }
   static Vector fma(Vector a, Vector b, Vector c) { return vfmaq_f32(c, a, b); }
   static float sum(Vector v) { return vaddvq_f32(v); }
 };

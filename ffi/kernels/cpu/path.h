@@ -31,17 +31,21 @@ struct RowBlock {
 
 // One thread's memory. Both parts are aligned for any vector.
 struct Scratch {
-  float* x;     // rows x K, padded to whole steps
+  float* x;     // The rows, each padded to whole steps
   float* sums;  // rows x kPanelN x kMostLanes
+};
+
+struct Kernel {
+  // Converts rows of x to the form that `multiply` reads.
+  void (*pack)(const MatmulProblem&, const RowBlock&, const Scratch&);
+  // Computes these columns of the result, for packed rows.
+  void (*multiply)(const MatmulProblem&, const RowBlock&, Range columns, const Scratch&);
 };
 
 struct Path {
   const char* name;
   bool (*is_supported)();
-  // Converts rows of x to the form that `multiply` reads.
-  void (*pack)(const MatmulProblem&, Range rows, const Scratch&);
-  // Computes these columns of the result, for packed rows.
-  void (*multiply)(const MatmulProblem&, const RowBlock&, Range columns, const Scratch&);
+  Kernel matmul, transposed;
 };
 
 extern const Path kAvx512, kAvx2, kNeon, kPortable;

@@ -1,7 +1,6 @@
 // The path for any CPU: one table lookup for each weight, and whatever vectors the compiler has by default.
 #define NVFP4_TARGET
-#include "kernels/cpu/matmul.h"
-#include "kernels/cpu/tables.h"
+#include "kernels/cpu/kernels.h"
 
 namespace nvfp4::cpu {
 namespace {
@@ -20,6 +19,7 @@ struct Portable {
 
   static constexpr int k_at(int i) { return i; }
 
+  static Vector broadcast(float a) { return Vector{a, a, a, a}; }
   static Vector fma(Vector a, Vector b, Vector c) { return a * b + c; }
   static float sum(Vector v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 };
