@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import codec, einsums, layers, matmul, moe, results, sm120, stack, timing
+from benchmarks import codec, cpu, einsums, layers, matmul, moe, results, sm120, stack, timing
 
 PARTS = {
     part.__name__: part
@@ -24,6 +24,7 @@ PARTS = {
         layers.layers,
         layers.lora,
         sm120.sm120,
+        cpu.cpu,
     )
 }
 

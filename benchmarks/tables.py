@@ -186,6 +186,10 @@ def sm120(rows: Rows) -> str:
     return _table(["M = N = K", *(f"{peer}, µs" for peer in peers), "Speed over bf16"], lines)
 
 
+def cpu(rows: Rows) -> str:
+    return models(rows, "float32")
+
+
 TABLES: dict[str, Callable[[Rows], str]] = {
     table.__name__: table
     for table in (
@@ -203,5 +207,6 @@ TABLES: dict[str, Callable[[Rows], str]] = {
         layers,
         lora,
         sm120,
+        cpu,
     )
 }
