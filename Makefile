@@ -6,6 +6,7 @@ PROMPT ?= What is the capital of France, and what is it known for?
 PYTEST_ARGS ?= --numprocesses=auto --maxprocesses=8 --dist=loadfile
 
 HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null)
+HAS_COMPILER := $(shell $(CXX) --version 2>/dev/null)
 CUDA := $(if $(HAS_GPU),cuda$(shell printf ,))
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cmake ffi -type f)
 
@@ -31,10 +32,10 @@ lint: $(VENV)/installed
 	$(VENV)/bin/mypy
 	find ffi benchmarks/floor -type f ! -name CMakeLists.txt | xargs $(VENV)/bin/clang-format --dry-run --Werror
 
-# With no GPU, the demo needs no kernels. The tests still build them all, to inspect them.
+# With no GPU, the demo builds only the CPU's kernels, and with no compiler none. The tests build them all.
 $(VENV)-demo/installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(@D)
-	$(if $(HAS_GPU),,JAX_NVFP4_CUDA_ARCHS=none) $(@D)/bin/pip install --no-compile --editable ".[$(CUDA)models]"
+	$(if $(HAS_GPU),,JAX_NVFP4_CUDA_ARCHS=$(if $(HAS_COMPILER),cpu,none)) $(@D)/bin/pip install --no-compile --editable ".[$(CUDA)models]"
 	touch $@
 
 $(VENV)/installed: $(BUILD_INPUTS)

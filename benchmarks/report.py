@@ -1,14 +1,19 @@
-"""Prints the tables of a results file, or writes them and the plot into the performance page."""
+"""Prints the tables of results files, or writes them and the plot into the performance page."""
 
 import argparse
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from benchmarks import tables
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+
+
+def read(files: Iterable[Path]) -> dict[str, Any]:
+    return {name: part for file in files for name, part in json.loads(file.read_bytes()).items()}
 
 
 def filled(page: str, results: dict[str, Any]) -> str:
@@ -41,12 +46,12 @@ def plot(part: dict[str, Any], file: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
+    parser.add_argument("results", type=Path, nargs="+")
     parser.add_argument(
-        "--write", action="store_true", help="update docs/performance.md; needs every part in it"
+        "--write", action="store_true", help="update docs/performance.md; needs every part on it"
     )
     args = parser.parse_args()
-    results = json.loads(args.results.read_bytes())
+    results = read(args.results)
     if args.write:
         PAGE.write_text(filled(PAGE.read_text("utf-8"), results), "utf-8")
         plot(results["shapes"], PAGE.with_suffix(".png"))

@@ -8,13 +8,13 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[2]))
 from benchmarks import peers, report, results, sm120, tables, timing
 
-RESULTS = Path(__file__).parents[2] / "benchmarks" / "h200.json"
+RESULTS = sorted(Path(report.__file__).parent.glob("*.json"))
 
 
 def test_the_performance_page_shows_the_recorded_results():
     page = report.PAGE.read_text("utf-8")
     assert "<!-- shapes -->" in page
-    assert report.filled(page, json.loads(RESULTS.read_bytes())) == page
+    assert report.filled(page, report.read(RESULTS)) == page
 
 
 def test_a_peer_counts_in_its_faster_form():
