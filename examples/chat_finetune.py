@@ -20,9 +20,6 @@ from flax import nnx
 from jax_nvfp4 import models
 from jax_nvfp4.nnx import add_lora, quantize_model
 
-# Logits are made for this many tokens at a time. Those of a whole batch would outweigh the model.
-CHUNK = 256
-
 # Token ids, and for each whether the assistant wrote it.
 Example = tuple[list[int], list[bool]]
 
@@ -99,14 +96,7 @@ def batch_at(step: int, examples: list[Example]) -> list[Example]:
 @nnx.jit
 def summed_loss(model: models.Decoder, ids: jax.Array, written: jax.Array, lengths: jax.Array) -> jax.Array:
     """Sums the cross-entropy of the assistant's tokens."""
-    hidden, _ = model.hidden_states(ids, lengths=lengths)
-
-    @jax.checkpoint
-    def of_token(token: tuple[jax.Array, jax.Array]) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(model.logits(token[0]), token[1])
-
-    tokens = hidden[:, :-1].reshape(-1, hidden.shape[-1]), ids[:, 1:].ravel()
-    return jnp.where(written[:, 1:].ravel(), jax.lax.map(of_token, tokens, batch_size=CHUNK), 0).sum()
+    return jnp.where(written, models.token_losses(model, ids, lengths), 0).sum()
 
 
 @nnx.jit

@@ -14,24 +14,30 @@ from jax_nvfp4._ops.quantize import quantize
 from jax_nvfp4._ops.ragged_dot import ragged_dot
 from jax_nvfp4._ops.route import Routing, route
 from jax_nvfp4._swap.accepting import accept_packed
+from jax_nvfp4._swap.lora.factors import LoRA
+from jax_nvfp4._swap.lora.params import apply_lora, init_lora, merge_lora
 from jax_nvfp4._swap.packed import PackedWeight, dequantize_params
 from jax_nvfp4._swap.quantizing import quantize_params
 from jax_nvfp4.checkpoint import load_checkpoint, save_checkpoint
 
 __all__ = [
+    "LoRA",
     "NVFP4Array",
     "PackedWeight",
     "RMSNorm",
     "Routing",
     "accept_packed",
+    "apply_lora",
     "concatenate",
     "dequantize",
     "dequantize_params",
     "explain",
     "export_checks",
     "fake_quantize",
+    "init_lora",
     "load_checkpoint",
     "matmul",
+    "merge_lora",
     "partition_spec",
     "prepack",
     "quantize",

@@ -59,7 +59,7 @@ def check_on_random_bytes(fn, params, *args, dense=()):
     """Like `check`, but compiles no quantizer and optimizes nothing, to be quick."""
     target, report = nvfp4.quantize_params(fn, jax.eval_shape(lambda: params), *args)
     assert {line.path for line in report.skipped} == set(dense), report
-    packed = jax.tree.map(lambda a, t: _random_bytes(t) if is_packed(t) else a, params, target)
+    packed = jax.tree.map(lambda a, t: random_bytes(t) if is_packed(t) else a, params, target)
 
     def both(packed, *args):
         return nvfp4.accept_packed(fn)(packed, *args), fn(nvfp4.dequantize_params(packed), *args)
@@ -76,7 +76,7 @@ def run_unoptimized(fn, *args):
     return jax.jit(fn, compiler_options=options)(*args)
 
 
-def _random_bytes(target):
+def random_bytes(target):
     """Every block and every row gets a scale of its own, so that none can be mixed up unnoticed."""
     random, (codes, block_scales, scale_bits) = np.random.default_rng(0), jax.tree.leaves(target)
     leaves = (

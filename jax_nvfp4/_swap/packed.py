@@ -13,6 +13,7 @@ from jax_nvfp4._format.array import NVFP4Array, check_array
 from jax_nvfp4._format.partition_spec import mesh_axes, shard_count
 from jax_nvfp4._ops.dequantize import dequantize
 from jax_nvfp4._swap.layout import Layout
+from jax_nvfp4._swap.lora.factors import LoRA, low_rank_update, plus
 from jax_nvfp4._swap.reshaping import explicit_spec, resharded
 
 _STATIC = {"static": True}
@@ -28,12 +29,14 @@ class PackedWeight:
         layout: How the dense weight's axes fold into those.
         quantize_x: What `matmul` gets for this weight's products.
         explicit_spec: The dense weight's last axes on an Explicit mesh, if `matrices` does not show them.
+        lora: The adapter that `apply_lora` gave it.
     """
 
     matrices: NVFP4Array
     layout: Layout = dataclasses.field(metadata=_STATIC)
     quantize_x: bool | str = dataclasses.field(default=False, metadata=_STATIC)
     explicit_spec: tuple[Any, ...] | None = dataclasses.field(default=None, metadata=_STATIC)
+    lora: LoRA | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,7 +82,14 @@ jax.export.register_pytree_node_serialization(
     serialized_name="jax_nvfp4.PackedWeight",
     serialize_auxdata=_write_static,
     deserialize_auxdata=_read_static,
-    from_children=lambda static, children: PackedWeight(*children, *static),
+    from_children=lambda static, children: PackedWeight(children[0], *static, *children[1:]),  # type: ignore[call-arg]
+)
+jax.export.register_pytree_node_serialization(
+    LoRA,
+    serialized_name="jax_nvfp4.LoRA",
+    serialize_auxdata=lambda static: json.dumps(static).encode(),
+    deserialize_auxdata=lambda encoded: tuple(json.loads(encoded)),
+    from_children=lambda static, children: LoRA(*children, *static),
 )
 
 
@@ -106,12 +116,24 @@ def with_layout(name: str, weight: PackedWeight | NVFP4Array) -> PackedWeight:
                 f"{name} has lost an axis that was not the first of the dense weight. Index, map or scan "
                 "over it inside the function that accept_packed wraps."
             )
+        if weight.lora is not None:
+            _check_lora(name, weight.lora, weight.matrices.shape)
         return weight
     check_array(name, weight)
     if weight.ndim == 1:
         return PackedWeight(jax.tree.map(lambda leaf: leaf[None], weight), Layout(weight.shape, (0,)))
     layout = Layout(weight.shape[-2:], (2 + weight.axis,))
     return PackedWeight(weight if weight.axis == -1 else weight.T, layout)
+
+
+def _check_lora(name: str, lora: LoRA, shape: tuple[int, ...]) -> None:
+    *leading, n, k = shape
+    rank = lora.a.shape[-1:]
+    if (lora.a.shape, lora.b.shape) != ((*leading, k, *rank), (*leading, *rank, n)):
+        raise ValueError(
+            f"The adapter of {name} must have a {[*leading, k, 'rank']} and b {[*leading, 'rank', n]}, got "
+            f"{list(lora.a.shape)} and {list(lora.b.shape)}."
+        )
 
 
 def dense_type(weight: PackedWeight) -> Any:
@@ -132,7 +154,10 @@ def dense_type(weight: PackedWeight) -> Any:
 
 
 def dequantize_params(packed: Any) -> Any:
-    """Returns the dense tree that `packed` stands for, in its original structure, shapes and dtypes."""
+    """Returns the dense tree that `packed` stands for, in its original structure, shapes and dtypes.
+
+    It includes the adapters of `apply_lora`.
+    """
 
     def dense(leaf: Any) -> Any:
         if not is_packed(leaf):
@@ -146,5 +171,9 @@ def dequantize_params(packed: Any) -> Any:
 
 @jax.jit
 def _expand(weight: PackedWeight) -> jax.Array:
-    dense = jnp.asarray(weight.layout.unfold(dequantize(weight.matrices)))
+    if weight.lora is None:
+        matrices = dequantize(weight.matrices)
+    else:
+        matrices = plus(dequantize(weight.matrices, np.float32), low_rank_update, *weight.lora.scaled())
+    dense = jnp.asarray(weight.layout.unfold(matrices.astype(weight.dtype)))
     return resharded(dense, dense_type(weight))

@@ -7,6 +7,7 @@ from jax_nvfp4.models._decoder import Cache, Decoder
 from jax_nvfp4.models._fill import fill
 from jax_nvfp4.models._generate import generate, stream
 from jax_nvfp4.models._load import load
+from jax_nvfp4.models._loss import token_losses
 from jax_nvfp4.models._perplexity import Evaluation, evaluate
 from jax_nvfp4.models._save import save
 from jax_nvfp4.models._save_adapter import save_adapter
@@ -27,4 +28,5 @@ __all__ = [
     "save",
     "save_adapter",
     "stream",
+    "token_losses",
 ]

@@ -3,15 +3,19 @@
 import copy
 import dataclasses
 import hashlib
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
 
+from jax_nvfp4._swap.lora.factors import LoRA
 from jax_nvfp4.checkpoint import CheckpointError
+from jax_nvfp4.checkpoint._engines import experts_of
+from jax_nvfp4.checkpoint._experts import with_experts_apart
 from jax_nvfp4.checkpoint._folder import Location, locate
 from jax_nvfp4.checkpoint._read import Checkpoint, to_device
 from jax_nvfp4.checkpoint._safetensors import Stored, read_header
@@ -20,23 +24,27 @@ from jax_nvfp4.checkpoint._tensors import Tensor, is_float, split_name
 from jax_nvfp4.models._config import NAMINGS, Config
 from jax_nvfp4.models._peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FINGERPRINT, PREFIX, LoraConfig
 from jax_nvfp4.models._slots import Slot
+from jax_nvfp4.models._stacked_adapters import LAYERS, unstacked, wrapper_names
 from jax_nvfp4.nnx._parts import PartAdapter, attach
 
 _FACTOR = re.compile(r"(.*)\.lora_([AB])\.weight")
-# The matrices that are no `nnx.Linear` in a decoder.
-_NO_ADAPTER = re.compile(r"\.(experts\..*|embed_\w+|gate|router\..*|shared_expert_gate|in_proj_[ab])$")
+# The matrices that are no `nnx.Linear` in a decoder. They are small, so their updates are merged at once.
+_GATE = re.compile(r"\.(gate|router\.proj|shared_expert_gate|in_proj_[ab])$")
+_EMBEDDING = re.compile(r"\.embed_\w+$")
+_FIRST_EXPERT = ".0.down_proj.weight"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Update:
     """What an adapter adds to one weight: `scale * b @ a`, of `a [rank, K]` and `b [N, rank]`."""
 
-    a: Stored
-    b: Stored
+    stored: Stored  # A tensor that it comes from, for errors.
+    a: np.ndarray
+    b: np.ndarray
     scale: float
 
     def matrix(self) -> np.ndarray:
-        return (self.scale * _read_finite(self.b)) @ _read_finite(self.a)
+        return (self.scale * self.b) @ self.a
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +53,14 @@ class Updated(Tensor):
 
     base: Tensor
     update: Update | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.stored.dtype.itemsize
 
     def read(self, dtype: np.dtype | None) -> np.ndarray:
         value = cast(np.ndarray, self.base.read(np.dtype(np.float32)))
@@ -86,7 +102,10 @@ class Adapter:
                 f"{checkpoint.location} has other weights in its norms"
             )
         adapter = cls(folder, config)
-        adapter._read(tensors, settings, adapter._with_both_ends(checkpoint))
+        base = with_experts_apart(
+            adapter._with_both_ends(checkpoint), checkpoint.config, lambda module: not config.ignores(module)
+        )
+        adapter._read(tensors, settings, base)
         if config.tied_head and adapter._changes_an_end and settings.fields.flag("ensure_weight_tying"):
             raise settings.fields.error("ensure_weight_tying", "false: it is not implemented")
         return adapter
@@ -101,6 +120,8 @@ class Adapter:
             tensors = self._with_both_ends(checkpoint)
             for section in (content, text_config(content)):
                 section["tie_word_embeddings"] = False  # type: ignore[index]
+        adapted_experts = set(map(experts_of, self.updates))
+        tensors = with_experts_apart(tensors, checkpoint.config, lambda module: module in adapted_experts)
         for name in self.replacements:
             for scale in ("input_scale", "pre_quant_scale"):
                 tensors.pop(split_name(name)[0] + scale, None)
@@ -114,14 +135,19 @@ class Adapter:
     def attach_to(self, slots: Iterable[Slot]) -> None:
         """Gives a decoder's layers the updates, as adapters in float32."""
         for slot in slots:
-            start = 0
-            for name, width in zip(slot.rows[0], slot.widths, strict=True):
-                if update := self.updates.get(name):
-                    if slot.layout is None:
-                        raise update.a.error("adapts a layer that takes no adapter")
-                    a, b = (to_device(_read_finite(factor).T, None) for factor in (update.a, update.b))
-                    attach(slot.layers[0], name.split(".")[-2], PartAdapter(a, b, update.scale, start))
-                start += width
+            # For each part of a joined layer, the update of each expert.
+            parts = [[self.updates.get(name) for name in names] for names in zip(*slot.rows, strict=True)]
+            if not (found := [update for part in parts for update in part if update]):
+                continue
+            if slot.layout is None:
+                raise found[0].stored.error("adapts a layer that takes no adapter")
+            names = [name.split(".")[-2] for name in slot.rows[0]]
+            if len(parts) > 1 and (joined := _joined(parts)):
+                parts, names = [joined], [slot.path.split(".")[-2]]
+            for i, (name, part) in enumerate(zip(names, parts, strict=True)):
+                if any(part):
+                    adapter = PartAdapter(_on_device(part, slot.stack), sum(slot.widths[:i]))
+                    attach(slot.layers[0], name, adapter)
 
     @property
     def _ends(self) -> tuple[str, str]:
@@ -142,6 +168,11 @@ class Adapter:
         # The adapter and the checkpoint may come from different generations of transformers.
         theirs = next((n for n in NAMINGS[::-1] if any(name.startswith(n[0]) for name in names)), NAMINGS[0])
         ours = (self.config.prefix, self.config.head_name)
+        modules = [
+            key.removesuffix(_FIRST_EXPERT) for key in base if key.endswith(".experts" + _FIRST_EXPERT)
+        ]
+        for module in (module for module in modules if not self.config.ignores(module)):
+            self._take_stacks(module, renamed(module, ours, theirs), names, settings, base)
         for name, stored in names.items():
             factor = _FACTOR.fullmatch(name)
             key = renamed(
@@ -149,14 +180,15 @@ class Adapter:
             )
             if self.config.ignores(name) or self.config.ignores(key):
                 self.unused.append(stored)
-            elif ".experts." in name or (".lora_" in name and (not factor or _NO_ADAPTER.search(factor[1]))):
-                raise stored.error(
-                    "is not implemented: experts, routers, gates and embeddings take no adapter"
-                )
+            elif ".lora_" in name and (not factor or _EMBEDDING.search(factor[1])):
+                raise stored.error("is not implemented: embeddings take no adapter")
+            elif ".experts." in name and key not in base and modules:
+                raise stored.error(f"is no expert's factor that {ADAPTER_CONFIG} selects, in this model")
             elif key not in base:
                 raise stored.error("has no place in the model, so the adapter was made for another one")
             elif factor:
-                self.updates[key] = _update(factor[1], stored, names, settings, base[key].shape)
+                if key not in self.updates:
+                    self.updates[key] = _update(factor[1], stored, names, settings, base[key].shape)
             else:
                 _check_shape(stored, base[key].shape)
                 self.replacements[key] = Tensor(stored)
@@ -166,19 +198,74 @@ class Adapter:
                     self.replacements.setdefault(end, Tensor(stored))
         if not self.updates:
             raise CheckpointError(f"{self.folder / ADAPTER_WEIGHTS} adapts no layer of the language model")
+        self._check_complete(settings, base, modules, theirs)
 
+        for key in [key for key in self.updates if _GATE.search(key.removesuffix(".weight"))]:
+            update, weight = self.updates.pop(key), self.replacements.get(key, base[key])
+            if type(weight) is not Tensor:
+                raise update.stored.error(
+                    "is not implemented: it adapts a router or a gate that is quantized"
+                )
+            self.replacements[key] = Updated(weight.stored, weight, update)
+
+    def _take_stacks(
+        self,
+        module: str,
+        theirs: str,
+        tensors: dict[str, Stored],
+        settings: LoraConfig,
+        base: dict[str, Tensor],
+    ) -> None:
+        """Reads the adapters on a module's stacked experts, and removes them from `tensors`."""
+        assert self.config.mixture is not None
+        count = self.config.mixture.num_experts
+        selected = [parameter for parameter in LAYERS if settings.targets_parameter(f"{theirs}.{parameter}")]
+        for parameter, wrapper in wrapper_names(theirs, selected).items():
+            name, layers = f"{theirs}.{parameter}", LAYERS[parameter]
+            a, b = (tensors.pop(f"{wrapper}.lora_{factor}.weight", None) for factor in "AB")
+            if a is None or b is None:
+                raise self._missing(name)
+            width, k = base[f"{module}.0.{layers[0]}.weight"].shape
+            n, ranks = width * len(layers), count * settings.rank(name)
+            swapped = (
+                settings.swaps_experts_axes if n == k else (a.shape, b.shape) == ((ranks, n), (k, ranks))
+            )
+            _check_shape(a, (ranks, n if swapped else k))
+            _check_shape(b, (k if swapped else n, ranks))
+            firsts, seconds = unstacked(_read_finite(a), _read_finite(b), count, swapped)
+            scale = settings.scale(name)
+            for expert, (first, second) in enumerate(zip(firsts, seconds, strict=True)):
+                for layer, rows in zip(layers, np.split(second, len(layers)), strict=True):
+                    self.updates[f"{module}.{expert}.{layer}.weight"] = Update(a, first, rows, scale)
+
+    def _check_complete(
+        self, settings: LoraConfig, base: dict[str, Tensor], modules: list[str], theirs: tuple[str, str]
+    ) -> None:
+        """Raises if the config selects what the adapter has no tensor for, or what the model lacks."""
+        ours = (self.config.prefix, self.config.head_name)
+        parameters = [*base, *(f"{module}.{parameter}" for module in modules for parameter in LAYERS)]
+        if settings.fields.get("target_parameters") and not any(
+            settings.targets_parameter(renamed(name, ours, theirs)) for name in parameters
+        ):
+            raise settings.fields.error("target_parameters", "names of this model's parameters")
         for key, tensor in base.items():
             layer, suffix = split_name(renamed(key, ours, theirs))
             if suffix != "weight" or self.config.ignores(key) or ".experts." in key:
                 continue
-            is_linear = len(tensor.shape) == 2 and not _NO_ADAPTER.search(layer[:-1])
-            if (is_linear and settings.targets(layer[:-1]) and key not in self.updates) or (
+            is_linear = len(tensor.shape) == 2 and not any(p.search(layer[:-1]) for p in (_GATE, _EMBEDDING))
+            adapted = (is_linear and settings.targets(layer[:-1])) or settings.targets_parameter(
+                layer + suffix
+            )
+            if (adapted and key not in self.updates) or (
                 settings.saves_whole(layer[:-1]) and key not in self.replacements
             ):
-                raise CheckpointError(
-                    f"{self.folder} has no tensor for {layer[:-1]}, which its {ADAPTER_CONFIG} selects, so "
-                    "the adapter was made for another model"
-                )
+                raise self._missing(layer[:-1])
+
+    def _missing(self, name: str) -> CheckpointError:
+        return CheckpointError(
+            f"{self.folder} has no tensor for {name}, which its {ADAPTER_CONFIG} selects, so the adapter was "
+            "made for another model"
+        )
 
 
 def renamed(name: str, old: tuple[str, str], new: tuple[str, str]) -> str:
@@ -206,14 +293,39 @@ def _update(
         raise found.error("lacks its other factor")
     if len(shape) != 2:
         raise found.error("is not implemented: only linear layers take an adapter")
-    if not settings.targets(layer):
+    if settings.targets_parameter(f"{layer}.weight"):
+        layer += ".weight"
+    elif not settings.targets(layer):
         raise found.error(f"adapts a layer that {ADAPTER_CONFIG} does not select")
     rank = settings.rank(layer)
     if a.shape[:1] != (rank,):
         raise a.error(f"is {a.describe()}, but {ADAPTER_CONFIG} gives it rank {rank}")
     _check_shape(a, (rank, shape[1]))
     _check_shape(b, (shape[0], rank))
-    return Update(a, b, settings.scale(layer))
+    return Update(a, _read_finite(a), _read_finite(b), settings.scale(layer))
+
+
+def _joined(parts: Sequence[Sequence[Update | None]]) -> list[Update | None] | None:
+    """Returns the updates of a whole joined layer, if its parts share their first factors."""
+    joined: list[Update | None] = []
+    for first, *others in zip(*parts, strict=True):
+        if not first or not all(other and other.a is first.a for other in others):
+            return None
+        joined.append(dataclasses.replace(first, b=np.concatenate([one.b for one in (first, *others)])))
+    return joined
+
+
+def _on_device(updates: Sequence[Update | None], stack: tuple[int, ...]) -> LoRA:
+    """Stacks the experts' updates. Those of a lower rank than the highest, or with none, get zeros."""
+    found = [update for update in updates if update]
+    rank, k, n = max(len(update.a) for update in found), found[0].a.shape[1], len(found[0].b)
+    scale = max((update.scale for update in found), key=abs)
+    a, b = np.zeros((len(updates), k, rank), np.float32), np.zeros((len(updates), rank, n), np.float32)
+    for i, update in enumerate(updates):
+        if update:
+            a[i, :, : len(update.a)] = update.a.T
+            b[i, : len(update.a)] = update.b.T * (update.scale / scale if scale else 1)
+    return LoRA(to_device(a if stack else a[0], None), to_device(b if stack else b[0], None), scale)
 
 
 def _check_shape(stored: Stored, shape: tuple[int, ...]) -> None:

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4.models._builder import Builder
 from jax_nvfp4.models._config import Config
+from jax_nvfp4.models._remat import rematerialized
 from jax_nvfp4.models._step import Step
 
 
@@ -111,7 +112,12 @@ class Decoder(nnx.Module):
         return jnp.where(is_token[..., None], logits, 0)
 
     def hidden_states(
-        self, ids: jax.Array, cache: Cache | None = None, lengths: jax.Array | None = None
+        self,
+        ids: jax.Array,
+        cache: Cache | None = None,
+        lengths: jax.Array | None = None,
+        *,
+        remat: bool = False,
     ) -> tuple[jax.Array, Cache]:
         """Returns the last block's output for `ids [B, T]`, and the cache with them appended.
 
@@ -120,6 +126,7 @@ class Decoder(nnx.Module):
             cache: It must have room for them.
             lengths: int32 `[B]`: how many tokens each whole sequence has, by default all up to the last of
                 `ids`. Ids past the end of the longest sequence are not appended.
+            remat: Whether a gradient computes each block again, and so keeps only the blocks' inputs.
         """
         batch, count = ids.shape
         if cache is None:
@@ -133,7 +140,7 @@ class Decoder(nnx.Module):
 
         x, layers = self.config.embed(self, ids, step), []
         for block, past in zip(self.layers, cache.layers, strict=False):
-            x, present = block(x, step, past)
+            x, present = rematerialized(block, x, step, past) if remat else block(x, step, past)
             layers.append(present)
         return x, Cache(tuple(layers), end, cache.padding)
 

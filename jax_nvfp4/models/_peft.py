@@ -22,9 +22,9 @@ BASE_FINGERPRINT = "base_fingerprint"
 # Keys that are read, or that do not change a trained adapter's results. Any other must be unset.
 _KNOWN = re.compile(
     "peft_type|task_type|bias|init_lora_weights|r|lora_alpha|use_rslora|(rank|alpha)_pattern"
-    "|(target|exclude)_modules|layers_(to_transform|pattern)|modules_to_save|ensure_weight_tying"
+    "|(target|exclude)_modules|target_parameters|layers_(to_transform|pattern)|modules_to_save"
     "|base_model_name_or_path|revision|peft_version|auto_mapping|inference_mode|lora_dropout"
-    "|megatron_core|qalora_group_size|eva_config|runtime_config"
+    "|ensure_weight_tying|megatron_core|qalora_group_size|eva_config|runtime_config"
 )
 # The others, such as PiSSA's and LoftQ's, change the base model's weights too.
 _INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
@@ -49,7 +49,7 @@ class LoraConfig:
         for key, value in fields.values.items():
             if value and not _KNOWN.fullmatch(key):
                 raise fields.error(key, "unset: it is not implemented")
-        if not fields.get("target_modules"):
+        if not fields.get("target_modules") and not fields.get("target_parameters"):
             raise fields.error("target_modules", "a regex or a list of names")
         return cls(fields)
 
@@ -66,6 +66,16 @@ class LoraConfig:
             if match := self._fullmatch("layers_pattern", rf"(?:.*?\.)??{blocks}\.(?P<index>\d+)\..*", layer):
                 return int(match["index"]) in chosen
         return False
+
+    def targets_parameter(self, name: str) -> bool:
+        """Tells whether PEFT gives an adapter to a parameter that is no linear layer's."""
+        return any(f".{name}".endswith(f".{end}") for end in self._strings("target_parameters"))
+
+    @property
+    def swaps_experts_axes(self) -> bool:
+        """Whether a PEFT wrote it that took stacked experts for `[E, K, N]`."""
+        version = tuple(map(int, re.findall(r"\d{1,9}", str(self.fields.get("peft_version", "")))[:3]))
+        return () < version < (0, 19, 1)
 
     def saves_whole(self, layer: str) -> bool:
         """Tells whether `modules_to_save` names a layer, or a module that holds it."""
@@ -107,7 +117,11 @@ class LoraConfig:
 
 
 def describe(
-    layers: Mapping[str, tuple[int, float]], targets: Iterable[str], whole: Iterable[str], base: str | None
+    layers: Mapping[str, tuple[int, float]],
+    targets: Iterable[str],
+    parameters: Iterable[str],
+    whole: Iterable[str],
+    base: str | None,
 ) -> dict[str, Any]:
     """Makes the config for adapters of these ranks and scales. Only the exceptions go into patterns."""
     ranks = {layer: rank for layer, (rank, _) in layers.items()}
@@ -125,7 +139,7 @@ def describe(
         "alpha_pattern": {re.escape(layer): a for layer, a in alphas.items() if a != alpha},
         "target_modules": sorted(targets),
         "modules_to_save": sorted(whole) or None,
-    }
+    } | ({"target_parameters": names} if (names := sorted(parameters)) else {})
 
 
 def _tidy(alpha: float) -> float:

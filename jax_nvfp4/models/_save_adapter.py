@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jax_nvfp4._swap.lora.factors import LoRA
 from jax_nvfp4.checkpoint._destination import resolve_folder
 from jax_nvfp4.checkpoint._folder import Location
 from jax_nvfp4.checkpoint._safetensors import FileWriter
@@ -21,15 +22,18 @@ from jax_nvfp4.models._load import slots_of_decoder
 from jax_nvfp4.models._peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FINGERPRINT, PREFIX, describe
 from jax_nvfp4.models._save import dense_tensors
 from jax_nvfp4.models._slots import Slot
+from jax_nvfp4.models._stacked_adapters import LAYERS, stacked, wrapper_names
 from jax_nvfp4.nnx import PackedParam
 from jax_nvfp4.nnx._param import SwappedParam
-from jax_nvfp4.nnx._parts import part_adapters
+from jax_nvfp4.nnx._parts import part_adapters, widened
 
 
 def save_adapter(
     model: Decoder, path: Location, *, modules_to_save: Collection[str] = (), overwrite: bool = False
 ) -> None:
     """Writes a decoder's adapters as a PEFT folder, with those of joined layers taken apart.
+
+    Those of experts are stacked, as PEFT has them under transformers 5.
 
     Args:
         model: A decoder with adapters from `add_lora`, or from `load`.
@@ -43,10 +47,17 @@ def save_adapter(
         raise ValueError("The model has an nnx.LoRA. Only the adapters of add_lora and load can be saved.")
     tensors: dict[str, np.ndarray] = {}
     settings: dict[str, tuple[int, float]] = {}
-    for name, a, b, scale in itertools.chain.from_iterable(map(_factors, slots)):
+    for name, a, b, scale in (factors for slot in slots if not slot.stack for factors in _factors(slot)):
         layer = _peft_layer(name, config)
         tensors |= {f"{layer}.lora_A.weight": a.T, f"{layer}.lora_B.weight": b.T}
         settings[layer] = (a.shape[1], scale)
+    targets, parameters = _targets(config, slots, list(settings)), []
+    for module, adapters in _experts_adapters(config, slots).items():
+        for parameter, wrapper in wrapper_names(module, adapters).items():
+            a, b, scale = stacked(adapters[parameter])
+            tensors |= {f"{wrapper}.lora_A.weight": a, f"{wrapper}.lora_B.weight": b}
+            parameters.append(f"{module}.{parameter}")
+            settings[parameters[-1]] = (len(a) // len(adapters[parameter][0].a), scale)
     if not settings:
         raise ValueError("The model has no adapter. Call add_lora first.")
 
@@ -61,7 +72,7 @@ def save_adapter(
     for name, value in tensors.items():
         if not np.isfinite(value).all():
             raise ValueError(f"{name} holds NaN or infinity. Nothing was saved.")
-    content = describe(settings, _targets(config, slots, settings), whole, _base_name(config))
+    content = describe(settings, targets, parameters, whole, _base_name(config))
 
     target = resolve_folder(path)
     with staged(target) as staging:
@@ -90,17 +101,34 @@ def _peft_layer(tensor: str, config: Config) -> str:
     return split_name(renamed(tensor, ours, ours if ours == NAMINGS[0] else NAMINGS[1]))[0][:-1]
 
 
+def _adapters(slot: Slot) -> list[tuple[int, LoRA]]:
+    """Returns each of a weight's adapters, after its first output."""
+    if isinstance(slot.holder, PackedParam) and slot.holder.lora:
+        return [(0, slot.holder.lora)]
+    parts = () if slot.layout is None else part_adapters(slot.layers[0]).values()
+    return [(part.start, part.lora) for part in sorted(parts, key=lambda part: part.start)]
+
+
 def _factors(slot: Slot) -> Iterator[tuple[str, np.ndarray, np.ndarray, float]]:
     """Yields the weight's name, `a [K, rank]`, `b [rank, N]` and the scale of each adapted part."""
-    param, ends = slot.holder, list(itertools.accumulate(slot.widths))
-    parts = {} if slot.layout is None else part_adapters(slot.layers[0])
-    for name, start, end in zip(slot.rows[0], [0, *ends], ends, strict=False):
-        if isinstance(param, PackedParam) and param.lora_a is not None and param.lora_b is not None:
-            a, b = jax.device_get((param.lora_a[...], param.lora_b[...]))
-            yield name, a, b[:, start:end], param.lora_scale
-        elif part := parts.get(name.split(".")[-2]):
-            a, b = jax.device_get((part.lora_a[...], part.lora_b[...]))
-            yield name, a, b, part.scale
+    starts = list(itertools.accumulate(slot.widths, initial=0))
+    for first, lora in _adapters(slot):
+        a, b = jax.device_get((lora.a, lora.b))
+        for name, start, width in zip(slot.rows[0], starts, slot.widths, strict=False):
+            if 0 <= start - first < b.shape[1]:
+                yield name, a, b[:, start - first :][:, :width], lora.scale
+
+
+def _experts_adapters(config: Config, slots: list[Slot]) -> dict[str, dict[str, list[LoRA]]]:
+    """Returns the adapters of each module of experts, by the stacked parameter that they add to."""
+    modules: dict[str, dict[str, list[LoRA]]] = {}
+    for slot in slots:
+        for first, lora in _adapters(slot) if slot.stack else ():
+            module, _, layer = _peft_layer(slot.rows[0][0], config).rsplit(".", 2)
+            parameter, layers = next(item for item in LAYERS.items() if layer in item[1])
+            whole = widened(lora, first + layers.index(layer) * slot.widths[0], len(layers) * slot.widths[0])
+            modules.setdefault(module, {}).setdefault(parameter, []).append(jax.device_get(whole))
+    return modules
 
 
 def _whole_tensors(

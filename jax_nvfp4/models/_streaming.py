@@ -12,13 +12,13 @@ from jax_nvfp4._format import specification
 from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._ops.quantize import quantize
 from jax_nvfp4._swap.layout import Layout
+from jax_nvfp4._swap.lora.merging import pack_merged
+from jax_nvfp4._swap.lora.rounding import add_update
 from jax_nvfp4.checkpoint._choose import Choice
 from jax_nvfp4.checkpoint._encode import input_scale_name
 from jax_nvfp4.checkpoint._tensors import Tensor
 from jax_nvfp4.models._adapter import Updated
 from jax_nvfp4.models._merged import reaching
-from jax_nvfp4.nnx._merging import pack_merged
-from jax_nvfp4.nnx._rounding import add_update
 
 # Rows are quantized this many values at a time, which bounds the working memory.
 _VALUES_PER_STEP = 2**23

@@ -1,15 +1,15 @@
 """LoRA on a frozen NVFP4 base."""
 
-import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from jax_nvfp4._format.specification import METHODS
 from jax_nvfp4._format.validation import check_option
 from jax_nvfp4._swap.layout import UnsupportedLayerError
+from jax_nvfp4._swap.lora.factors import LoRA, scale_for
+from jax_nvfp4._swap.lora.merging import Factors, add_to_kernel, is_finite_sum, merge_dense, merge_packed
 from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.placement import is_concrete
@@ -17,9 +17,9 @@ from jax_nvfp4._swap.report import LayerReport, Report, tree_bytes
 from jax_nvfp4.nnx._fp8 import FP8Param
 from jax_nvfp4.nnx._graph import Visit, replace_child, walk
 from jax_nvfp4.nnx._layers import Linear, dense_class, is_quantized
-from jax_nvfp4.nnx._merging import Factors, add_to_kernel, is_finite_sum, merge_dense, merge_packed
 from jax_nvfp4.nnx._param import PackedParam
-from jax_nvfp4.nnx._parts import PartAdapter, attach, detach_all, part_adapters
+from jax_nvfp4.nnx._parts import PartAdapter, attach, detach_all, part_adapters, widened
+from jax_nvfp4.nnx._placement import dense_sharding
 from jax_nvfp4.nnx._survey import Parameter, survey
 from jax_nvfp4.nnx._targets import lora_targets
 
@@ -38,40 +38,32 @@ def add_lora(
     """Gives NVFP4 and FP8 layers an adapter of `nnx.LoRAParam`s, in place. Results do not change yet.
 
     Each layer adds `alpha / rank * x @ a @ b` to its product, and `alpha` defaults to `rank`. Unlike
-    `nnx.LoRA`, this fits attention projections, einsums and stacks. Embeddings, experts and raw parameters
-    get none.
+    `nnx.LoRA`, this fits attention projections, einsums, stacks, experts and raw parameters. Embeddings get
+    none. Experts get one each, if a pattern of `include` matches their layer's own name or only experts.
 
     Patterns may name the parts of a joined layer, such as `q_proj`, which then get an adapter each. A joined
     layer that one pattern selects whole gets a single adapter, unless it is FP8.
     """
-    if not isinstance(rank, int) or rank < 1:
-        raise ValueError(f"rank must be a positive integer, got {rank!r}.")
-    if alpha is not None and not math.isfinite(alpha):
-        raise ValueError(f"alpha must be finite, got {alpha!r}.")
-    targets = lora_targets(model, include, exclude)
+    scale, targets = scale_for(rank, alpha), lora_targets(model, include, exclude)
     for parameter, parts in targets.items():
-        adapted = part_adapters(parameter.layers[0]).keys()
-        has_own = getattr(parameter.holder, "lora_a", None) is not None
-        if has_own or (adapted & parts.keys() if parts else adapted):
+        taken = [one.outputs for layer in parameter.layers for one in part_adapters(layer).values()]
+        wanted = parts.values() or [range(parameter.layout.n)]
+        overlaps = any(a.start < b.stop and b.start < a.stop for a in taken for b in wanted)
+        if overlaps or getattr(parameter.holder, "lora_a", None) is not None:
             raise ValueError(
                 f"{parameter.path or 'The layer'} has an adapter already. Merge it, or exclude it."
             )
-    scale = 1.0 if alpha is None else float(alpha) / rank
-
-    def initial_factors(*shape: int) -> tuple[jax.Array, jax.Array]:
-        *leading, n, k = shape
-        a = jax.random.normal(rngs.params(), (*leading, k, rank), param_dtype) / math.sqrt(k)
-        return a, jnp.zeros((*leading, rank, n), param_dtype)
 
     for parameter, parts in targets.items():
         param = parameter.holder
         *leading, n, k = param.layout.folded_shape(param.shape)
-        for name, outputs in parts.items():
-            adapter = PartAdapter(*initial_factors(*leading, len(outputs), k), scale, outputs.start)
-            attach(parameter.layers[0], name, adapter)
-        if not parts:
-            param.lora_a, param.lora_b = map(nnx.LoRAParam, initial_factors(*leading, n, k))
-            param.lora_scale = scale
+        for name, outputs in (parts or {"": range(n)}).items():
+            lora = LoRA.initial(rngs.params(), (*leading, len(outputs), k), rank, scale, param_dtype)
+            if parts:
+                attach(parameter.layers[0], name, PartAdapter(lora, outputs.start))
+            else:
+                param.lora_a, param.lora_b = nnx.LoRAParam(lora.a), nnx.LoRAParam(lora.b)
+                param.lora_scale = scale
 
 
 @default_modes()
@@ -98,7 +90,7 @@ def merge_lora(model: Any, *, method: str | None = "mse") -> Report:
         raise ValueError("The model has no adapter on an NVFP4 layer.")
     for p in parameters:
         _check_mergeable(p, adapters, method)
-        if not is_finite_sum(p.holder.dense() if isinstance(p.holder, FP8Param) else p.holder, factors[p]):
+        if not _is_finite(p.holder, factors[p]):
             raise ValueError(
                 f"The adapter of {p.path or 'the layer'} gives NaN or infinity. Nothing was merged."
             )
@@ -106,10 +98,17 @@ def merge_lora(model: Any, *, method: str | None = "mse") -> Report:
     lines = []
     for p in parameters:
         lines.append(_merge(p, factors.pop(p), method))
-        detach_all(p.layers[0])
-        for visit in adapters.get(id(p.layers[0]), ()):
-            _remove(visit, p.layers[0])
+        for layer in p.layers[:1]:
+            detach_all(layer)
+            for visit in adapters.get(id(layer), ()):
+                _remove(visit, layer)
     return Report(tuple(lines))
+
+
+def _is_finite(param: Any, factors: Factors) -> bool:
+    if isinstance(param, PackedParam):
+        return is_finite_sum(param.weight, factors, param.pre_quant_scale)
+    return is_finite_sum(param.dense() if isinstance(param, FP8Param) else param[...], factors)
 
 
 def _merge(parameter: Parameter, factors: Factors, method: str | None) -> LayerReport:
@@ -122,12 +121,13 @@ def _merge(parameter: Parameter, factors: Factors, method: str | None) -> LayerR
         param.set_value(dense)
         after, how = tree_bytes(dense), "dense"
     elif method is None:
-        dense, error = merge_dense(param, factors)
+        sharding = dense_sharding(param.codes, param.layout, param.origin)
+        dense, error = merge_dense(param.weight, factors, param.layout, sharding, param.pre_quant_scale)
         parameter.install(param.as_param(dense))
         parameter.remember_base(param.weight)
         after, how = tree_bytes(dense), "dense"
     else:
-        weight, error = merge_packed(param, factors, method)
+        weight, error = merge_packed(param.weight, factors, method, param.pre_quant_scale)
         param.store(
             PackedParam.replacing(param, param.layout, weight, param.input_scale, param.pre_quant_scale)
         )
@@ -175,9 +175,10 @@ def _check_mergeable(parameter: Parameter, adapters: dict[int, list[Visit]], met
 def _factors(parameter: Parameter, adapters: dict[int, list[Visit]]) -> Factors:
     param, factors = parameter.holder, []
     for layer in {id(layer): layer for layer in parameter.layers}.values():
-        factors += [a.factors(layer.out_features) for _, a in sorted(part_adapters(layer).items())]  # type: ignore[attr-defined]
-    if isinstance(param, PackedParam) and param.lora_a is not None and param.lora_b is not None:
-        factors.append((param.lora_a[...], param.lora_b[...].astype(jnp.float32) * param.lora_scale))
+        for _, part in sorted(part_adapters(layer).items()):
+            factors.append(widened(part.lora, part.start, parameter.layout.n).scaled())
+    if isinstance(param, PackedParam) and param.lora:
+        factors.append(param.lora.scaled())
     for visit in [visit for layer in parameter.layers for visit in adapters.get(id(layer), ())][:1]:
         adapter = getattr(visit.node, "lora", visit.node)
         factors.append((adapter.lora_a[...], adapter.lora_b[...]))

@@ -16,6 +16,7 @@ from jax_nvfp4._ops.dequantize import dequantize
 from jax_nvfp4._ops.prepack import prepack
 from jax_nvfp4._swap.conversion import LEAVES
 from jax_nvfp4._swap.layout import Layout
+from jax_nvfp4._swap.lora.factors import LoRA, low_rank_update
 from jax_nvfp4._swap.packed import PackedWeight
 from jax_nvfp4._swap.placement import is_concrete
 from jax_nvfp4._swap.reshaping import explicit_part
@@ -168,7 +169,13 @@ class PackedParam(SwappedParam):
         if mesh.explicit_axes:
             sharding: Any = dense_sharding(self.codes, self.layout, self.origin)
             spec = tuple(explicit_part(sharding.spec, mesh))[-self.layout.ndim :]
-        return PackedWeight(self.weight, self.layout, self.quantize_x, spec)
+        return PackedWeight(self.weight, self.layout, self.quantize_x, spec, self.lora)
+
+    @property
+    def lora(self) -> LoRA | None:
+        return (
+            None if self.lora_a is None else LoRA(_value(self.lora_a), _value(self.lora_b), self.lora_scale)
+        )
 
     @property
     def weight(self) -> NVFP4Array:
@@ -208,15 +215,14 @@ class PackedParam(SwappedParam):
             self.swizzled_scales, self.swizzled_for = Packed(weight.swizzled_scales), weight.swizzled_for
 
     def multiply(self, x: jax.Array, bias: jax.Array | None, out_dtype: Any = None) -> jax.Array:
-        one = functools.partial(_products.multiply, bool(self.quantize_x), self.lora_scale, out_dtype)
-        adapter = _value(self.lora_a), _value(self.lora_b)
+        one = functools.partial(_products.multiply, bool(self.quantize_x), out_dtype)
         return over_stack(one, len(self.layout.batch))(
-            x, bias, self._unstacked(), *self._input_scales(), *adapter
+            x, bias, self._unstacked(), *self._input_scales(), self.lora
         )
 
     def multiply_groups(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
         return _products.multiply_groups(
-            bool(self.quantize_x), x, group_sizes, self._unstacked(), *self._input_scales()
+            bool(self.quantize_x), x, group_sizes, self._unstacked(), *self._input_scales(), self.lora
         )
 
     def rows(self, indices: jax.Array, dtype: Any) -> jax.Array:
@@ -232,8 +238,8 @@ class PackedParam(SwappedParam):
         matrices = dequantize(self.weight, jnp.float32)
         if self.pre_quant_scale is not None:
             matrices *= self.pre_quant_scale[..., None, :]
-        if self.lora_a is not None:
-            matrices += self.lora_scale * low_rank_update(_value(self.lora_a), _value(self.lora_b))
+        if lora := self.lora:
+            matrices += low_rank_update(*lora.scaled())
         return self.layout.unfold(matrices.astype(self.dtype))
 
     def _input_scales(self) -> tuple[jax.Array | None, jax.Array | None]:
@@ -251,11 +257,6 @@ class PackedParam(SwappedParam):
                 "maps or scans over `nnx.Param`, it must do the same over `jax_nvfp4.nnx.Packed`."
             )
         return weight
-
-
-def low_rank_update(a: jax.Array, b: jax.Array) -> jax.Array:
-    """What an adapter adds to the `[..., N, K]` matrices."""
-    return jnp.matmul(a, b, precision="highest", preferred_element_type=jnp.float32).swapaxes(-1, -2)
 
 
 def _warn_of_dense_read() -> None:

@@ -1,9 +1,10 @@
-"""Adapters on named runs of a linear layer's outputs, such as `q_proj` within `qkv_proj`.
+"""Adapters on named runs of a linear layer's or of experts' outputs, such as `q_proj` within `qkv_proj`.
 
 A layer that joins several has the attribute `parts`: their names and widths, in order. These adapters belong
 to the layer and not to its weight, so the weight may be dense, FP8 or NVFP4, and a swap keeps them.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_nvfp4.nnx._layers import dense_class, install
+from jax_nvfp4._swap.lora.factors import LoRA
+from jax_nvfp4.nnx._layers import DenseExperts, dense_class, install
 from jax_nvfp4.nnx._param import SwappedParam
 from jax_nvfp4.nnx._products import add_low_rank
 
@@ -19,15 +21,17 @@ from jax_nvfp4.nnx._products import add_low_rank
 class PartAdapter(nnx.Module):
     """Adds `scale * x @ lora_a @ lora_b` to a layer's outputs from `start` on."""
 
-    def __init__(self, a: jax.Array, b: jax.Array, scale: float, start: int) -> None:
-        self.lora_a, self.lora_b = nnx.LoRAParam(a), nnx.LoRAParam(b)
-        self.scale, self.start = scale, start
+    def __init__(self, lora: LoRA, start: int) -> None:
+        self.lora_a, self.lora_b = nnx.LoRAParam(lora.a), nnx.LoRAParam(lora.b)
+        self.scale, self.start = lora.scale, start
 
-    def factors(self, n: int) -> tuple[jax.Array, jax.Array]:
-        """Returns `a [..., K, rank]` and the scaled `b [..., rank, n]`, with zeros for the other parts."""
-        b = self.lora_b[...].astype(jnp.float32) * self.scale
-        padding = [(0, 0)] * (b.ndim - 1) + [(self.start, n - self.start - b.shape[-1])]
-        return self.lora_a[...], jnp.pad(b, padding)
+    @property
+    def lora(self) -> LoRA:
+        return LoRA(self.lora_a.get_value(), self.lora_b.get_value(), self.scale)
+
+    @property
+    def outputs(self) -> range:
+        return range(self.start, self.start + self.lora_b.shape[-1])
 
 
 class AdaptedLinear(nnx.Linear):
@@ -36,41 +40,61 @@ class AdaptedLinear(nnx.Linear):
     adapters: nnx.Dict
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        y = super().__call__(inputs, out_sharding)
-        for _, adapter in sorted(self.adapters.items()):
-            a, b = adapter.lora_a.get_value(), adapter.lora_b.get_value()
-            y = add_low_rank(adapter.scale, adapter.start, y, inputs, a, b)
-        return y
+        return _with_adapters(self, super().__call__(inputs, out_sharding), inputs)
+
+
+class AdaptedExperts(DenseExperts):
+    """The same for experts, each with factors of its own."""
+
+    adapters: nnx.Dict
+
+    def __call__(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
+        return _with_adapters(self, super().__call__(x, group_sizes), x, group_sizes)
+
+
+_ADAPTED: dict[type, type] = {nnx.Linear: AdaptedLinear, DenseExperts: AdaptedExperts}
+
+
+def _with_adapters(layer: Any, y: jax.Array, *inputs: jax.Array) -> jax.Array:
+    for _, adapter in sorted(layer.adapters.items()):
+        y = add_low_rank(adapter.start, adapter.lora, y, *inputs)
+    return y
+
+
+def widened(lora: LoRA, start: int, n: int) -> LoRA:
+    """Returns an adapter of the outputs from `start` on as one of all `n`."""
+    padding = [(0, 0)] * (lora.b.ndim - 1) + [(start, n - start - lora.b.shape[-1])]
+    return dataclasses.replace(lora, b=jnp.pad(lora.b, padding))
 
 
 def parts_of(layer: nnx.Module) -> dict[str, range]:
     """Returns the outputs of each layer that this one joins."""
     parts, start = {}, 0
-    for name, width in getattr(layer, "parts", ()) if _is_plain_linear(layer) else ():
+    for name, width in getattr(layer, "parts", ()) if _takes_parts(layer) else ():
         parts[name], start = range(start, start + width), start + width
     return parts
 
 
 def part_adapters(layer: nnx.Module) -> Mapping[str, PartAdapter]:
-    return dict(layer.adapters.items()) if isinstance(layer, AdaptedLinear) else {}
+    return dict(layer.adapters.items()) if isinstance(layer, AdaptedLinear | AdaptedExperts) else {}
 
 
 def attach(layer: Any, name: str, adapter: PartAdapter) -> None:
-    """Gives an `nnx.Linear`, dense or swapped, the adapter of one part."""
-    if not isinstance(layer, AdaptedLinear):
+    """Gives an `nnx.Linear` or `DenseExperts`, swapped or not, the adapter of one part."""
+    if not part_adapters(layer):
         layer.adapters = nnx.Dict()
-        _set_dense_class(layer, AdaptedLinear)
+        _set_dense_class(layer, _ADAPTED[dense_class(type(layer))])
     layer.adapters[name] = adapter
 
 
 def detach_all(layer: Any) -> None:
-    if isinstance(layer, AdaptedLinear):
+    if part_adapters(layer):
         del layer.adapters
-        _set_dense_class(layer, nnx.Linear)
+        _set_dense_class(layer, dense_class(type(layer)).__bases__[0])
 
 
-def _is_plain_linear(layer: nnx.Module) -> bool:
-    return hasattr(layer, "parts") and dense_class(type(layer)) in (nnx.Linear, AdaptedLinear)
+def _takes_parts(layer: nnx.Module) -> bool:
+    return hasattr(layer, "parts") and dense_class(type(layer)) in (*_ADAPTED, *_ADAPTED.values())
 
 
 def _set_dense_class(layer: Any, cls: type) -> None:

@@ -8,26 +8,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import PartitionSpec
 
 from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._ops.fake_quantize import fake_quantize
 from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._ops.ragged_dot import ragged_dot
+from jax_nvfp4._swap.lora.factors import LoRA, low_rank, plus
 
 
-@jax.jit(static_argnums=(0, 1, 2), inline=True)
+@jax.jit(static_argnums=(0, 1), inline=True)
 def multiply(
     quantize_x: bool,
-    lora_scale: float,
     out_dtype: Any,
     x: jax.Array,
     bias: jax.Array | None,
     weight: NVFP4Array,
     input_scale: jax.Array | None,
     pre_quant_scale: jax.Array | None,
-    lora_a: Any,
-    lora_b: Any,
+    lora: LoRA | None,
 ) -> jax.Array:
     y = matmul(
         x if pre_quant_scale is None else _scaled(x, pre_quant_scale),
@@ -37,7 +35,7 @@ def multiply(
         input_scale=input_scale,
         preferred_element_type=out_dtype,
     )
-    return y if lora_a is None else y + _low_rank(x, lora_a, lora_b * lora_scale).astype(y.dtype)
+    return y if lora is None else plus(y, low_rank, x, *lora.scaled())
 
 
 @jax.jit(static_argnums=0, inline=True)
@@ -48,37 +46,29 @@ def multiply_groups(
     weight: NVFP4Array,
     input_scale: jax.Array | None,
     pre_quant_scale: jax.Array | None,
+    lora: LoRA | None,
 ) -> jax.Array:
     def per_row(values: Any) -> Any:
         return None if values is None else jnp.repeat(values, group_sizes, 0, total_repeat_length=len(x))
 
-    if pre_quant_scale is not None:
-        x = _scaled(x, per_row(pre_quant_scale))
+    rows = x if pre_quant_scale is None else _scaled(x, per_row(pre_quant_scale))
     if quantize_x:
-        x = fake_quantize(
-            x, axis=-1, method="absmax", scale=per_row(input_scale), per_row=input_scale is None
+        rows = fake_quantize(
+            rows, axis=-1, method="absmax", scale=per_row(input_scale), per_row=input_scale is None
         )
-    return ragged_dot(x, weight.T, group_sizes)
+    y = ragged_dot(rows, weight.T, group_sizes)
+    return y if lora is None else plus(y, low_rank, x, *lora.scaled(), group_sizes)
 
 
-@jax.jit(static_argnums=(0, 1), inline=True)
-def add_low_rank(
-    scale: float, start: int, y: jax.Array, x: jax.Array, a: jax.Array, b: jax.Array
-) -> jax.Array:
-    """Adds `scale * x @ a @ b` to the columns of `y` from `start` on."""
-    update = _low_rank(x.astype(y.dtype), a, b * scale)
-    if rest := y.shape[-1] - update.shape[-1]:
-        update = jnp.pad(update, [(0, 0)] * (y.ndim - 1) + [(start, rest - start)])
-    return y + update
+@jax.jit(static_argnums=0, inline=True)
+def add_low_rank(start: int, lora: LoRA, y: jax.Array, x: jax.Array, *group_sizes: jax.Array) -> jax.Array:
+    """Adds an adapter's product to the columns of `y` from `start` on."""
+    padding = [(0, 0)] * (y.ndim - 1) + [(start, y.shape[-1] - start - lora.b.shape[-1])]
+    return plus(
+        y, lambda *args: jnp.pad(low_rank(*args), padding), x.astype(y.dtype), *lora.scaled(), *group_sizes
+    )
 
 
 def _scaled(x: jax.Array, scale: jax.Array) -> jax.Array:
     """Multiplies in float32, with no implicit promotion of rank or dtype."""
     return (x.astype(jnp.float32) * lax.broadcast_to_rank(scale, x.ndim)).astype(x.dtype)
-
-
-def _low_rank(x: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-    # An Explicit mesh must be told where a sum over a sharded K goes.
-    sharding = jax.typeof(x).sharding
-    summed = sharding.update(spec=PartitionSpec(*sharding.spec[:-1])) if sharding.spec[-1] else None
-    return jnp.dot(x, a.astype(x.dtype), out_sharding=summed) @ b.astype(x.dtype)

@@ -83,7 +83,7 @@ class Parameter:
 
     def remember_base(self, base: NVFP4Array) -> None:
         """Notes the second-level scales of the weight that this dense one is an update of."""
-        if is_concrete(base.scale_bits):
+        if self.layers and is_concrete(base.scale_bits):
             setattr(self.layers[0], BASE_SCALES, tuple(base.to_packed()[2].max(-1).ravel().tolist()))
 
     def pop_base(self) -> tuple[float, ...] | None:

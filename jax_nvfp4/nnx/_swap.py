@@ -14,12 +14,12 @@ from jax_nvfp4._format.validation import check_option
 from jax_nvfp4._swap.calibration.batches import as_arguments, collect
 from jax_nvfp4._swap.calibration.layer import Outcome
 from jax_nvfp4._swap.conversion import convert, for_power_of_two_scales, largest_magnitudes
+from jax_nvfp4._swap.lora.merging import pack_merged
 from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns, Selection
 from jax_nvfp4._swap.report import NOT_CALIBRATED, LayerReport, Report, nothing_packed, tree_bytes
 from jax_nvfp4.nnx._calibrate import calibrate_stock_layers
 from jax_nvfp4.nnx._fp8 import FP8Param
-from jax_nvfp4.nnx._merging import pack_merged
 from jax_nvfp4.nnx._param import QUANTIZE_X, PackedParam, QuantizeX
 from jax_nvfp4.nnx._raw_call import accept_raw_params
 from jax_nvfp4.nnx._raw_search import ExampleCall

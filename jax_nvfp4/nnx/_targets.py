@@ -23,14 +23,40 @@ def lora_targets(model: Any, include: Patterns, exclude: Patterns) -> dict[Param
     selected = {p: parts for p in packed if (parts := _selected_parts(p, selection)) is not None}
     if not selected:
         raise ValueError("No NVFP4 layer is selected. Call quantize_model first.")
+    if any(map(_holds_experts, selected)):
+        others = [path for p in parameters if _is_linear(p) for path in p.paths]
+        for experts in [p for p in selected if _holds_experts(p)]:
+            naming = tuple(pattern for pattern in selection.include or () if _names(pattern, experts, others))
+            if (parts := _selected_parts(experts, Selection(naming, selection.exclude))) is None:
+                del selected[experts]
+            else:
+                selected[experts] = parts
     targets = {
         p: parts or _parts_for_whole(p)
         for p, parts in selected.items()
-        if p.layers and not any(isinstance(layer, nnx.Embed | DenseExperts) for layer in p.layers)
+        if not any(isinstance(layer, nnx.Embed) for layer in p.layers)
     }
     if not targets:
-        raise ValueError("Only embeddings, experts and raw parameters are selected, which take no adapter.")
+        raise ValueError(
+            "Only embeddings and experts are selected. Embeddings take no adapter, and experts only if "
+            "include names them."
+        )
     return targets
+
+
+def _holds_experts(parameter: Parameter) -> bool:
+    return any(isinstance(layer, DenseExperts) for layer in parameter.layers)
+
+
+def _is_linear(parameter: Parameter) -> bool:
+    return isinstance(parameter.holder, PackedParam | FP8Param) and not _holds_experts(parameter)
+
+
+def _names(pattern: Pattern, experts: Parameter, others: list[str]) -> bool:
+    """Says whether a pattern asks for experts, whose adapters are large, and not for a module around them."""
+    paths = [*experts.paths, *(path for paths in _part_paths(experts).values() for path in paths)]
+    parents = [path.rpartition(".")[0] for path in experts.paths]
+    return matches(pattern, paths) and not (matches(pattern, parents) and matches(pattern, others))
 
 
 def _parts_for_whole(parameter: Parameter) -> dict[str, range]:

@@ -92,12 +92,20 @@ def with_peft(base, folder, **settings):
 
 
 @pytest.mark.parametrize(
-    "base", [folders.MODELOPT, FAMILIES / "gemma4_e_modelopt"], ids=lambda base: base.name
+    ("base", "mlps"),
+    [
+        (folders.MODELOPT, "mlp"),
+        (FAMILIES / "gemma4_e_modelopt", "mlp"),
+        (MOE, ["gate_proj", "up_proj", "layers.0.mlp.down_proj"]),
+        (FAMILIES / "gemma4_moe_modelopt", "experts"),
+        (FAMILIES / "qwen3_5_moe_ct", ["experts", "shared_expert"]),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
 )
-def test_peft_loads_an_adapter_that_we_trained(tmp_path, base):
+def test_peft_loads_an_adapter_that_we_trained(tmp_path, base, mlps):
     model = models.load(base, dtype=jnp.float32)
-    nnx4.add_lora(model, 4, alpha=8, include="mlp", rngs=nnx.Rngs(0))
-    nnx4.add_lora(model, 2, alpha=3, include=["q_proj", "layers.0.self_attn.v_proj"], rngs=nnx.Rngs(1))
+    nnx4.add_lora(model, 4, alpha=8, include=mlps, rngs=nnx.Rngs(0))
+    nnx4.add_lora(model, 2, alpha=3, include=["q_proj", "o_proj"], rngs=nnx.Rngs(1))
     optimizer = nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.LoRAParam)
 
     @nnx.jit
@@ -129,6 +137,7 @@ def test_peft_loads_an_adapter_that_we_trained(tmp_path, base):
             "qwen3_modelopt_tied",
             {"target_modules": r".*\.(0.*up_proj)|lm_head", "alpha_pattern": {"lm_head": 3}},
         ),
+        ("qwen3_moe_modelopt", {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}),
     ],
 )
 def test_we_load_an_adapter_that_peft_made(tmp_path, name, settings):

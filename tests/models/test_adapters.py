@@ -113,7 +113,7 @@ ONES = np.ones((2, 128), np.float32)
         ({"tensors": {f"{BLOCK}mlp.up_proj.lora_A.weight": ONES[:, :64].copy()}}, "made for another"),
         ({"tensors": {f"{BLOCK}mlp.fc1.lora_A.weight": ONES}}, "fc1.* made for another"),
         ({"tensors": {f"{BLOCK}mlp.up_proj.lora_A.weight": ONES * np.nan}}, "NaN"),
-        ({"tensors": {f"{BLOCK}mlp.experts.0.up_proj.lora_A.weight": ONES}}, "not implemented: experts"),
+        ({"tensors": {f"{BLOCK}mlp.experts.0.up_proj.lora_A.weight": ONES}}, "made for another"),
         ({"tensors": {"base_model.model.model.embed_tokens.lora_embedding_A": ONES}}, "not implemented"),
     ],
 )

@@ -205,8 +205,26 @@ def test_activation_options():
     assert_close(call(model, X), nvfp4.matmul(X, weight, quantize_x=True))
     with pytest.raises(ValueError, match="raw parameter"):
         nnx4.configure(model, quantize_x="static")
-    with pytest.raises(ValueError, match="take no adapter"):
-        nnx4.add_lora(model, 2, rngs=nnx.Rngs(0))
+
+
+def test_a_raw_parameter_is_adapted_and_merged():
+    model = build(lambda _: Heads())
+    nnx4.quantize_model(model, X)
+    base = call(model, X)
+    nnx4.add_lora(model, 2, alpha=6, rngs=nnx.Rngs(0))
+    model.w.lora_b[...] = normal(2, D) / 8
+    hidden = 3 * X @ model.w.lora_a[...]
+    expected = base + hidden @ model.w.lora_b[...]
+    assert_close(call(model, X), expected)
+    gradients = nnx.grad(lambda model: model(X).sum(), argnums=nnx.DiffState(0, nnx.LoRAParam))(model)
+    assert_close(gradients["w"]["lora_b"][...], hidden.T @ jnp.ones_like(base))
+
+    dense = nnx.clone(model)
+    nnx4.merge_lora(dense, method=None)
+    assert_close(call(dense, X), expected)
+    nnx4.merge_lora(model)
+    assert model.w.lora is None
+    assert jnp.linalg.norm(call(model, X) - expected) < 0.3 * jnp.linalg.norm(base - expected)
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])

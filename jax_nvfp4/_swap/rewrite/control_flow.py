@@ -106,20 +106,27 @@ def _next_carry(
 
 def scanned(view: View) -> View:
     """Returns one step's view, with the steps along the first axis of its stored arrays."""
-    return view.replace(stored=view.fronted(view.axes[0], view.shape[:1]), axes=view.axes[1:])
+    stored, adapter = view.fronted(view.axes[0], view.shape[:1]), view.adapter
+    return view.replace(
+        stored=stored, axes=view.axes[1:], adapter=adapter and adapter.for_steps(view.axes[0])
+    )
 
 
 def _scan(rewriter: Rewriter, eqn: Equation, operands: list[Any]) -> list[Any]:
     constants, first, xs = walker.scan_operands(eqn, operands)
     atoms, count = walker.unclosed(eqn.params["jaxpr"]).outvars, len(first)
+    shared = {}  # The adapters that are not split over the steps.
     for i, x in enumerate(xs):
         try:
             xs[i] = scanned(x) if is_view(x) else x
+            if is_view(x) and x.adapter and not xs[i].adapter:
+                shared[i] = x.adapter
         except NeedsDenseError:
             (xs[i],) = rewriter.expand([x], [eqn.invars[x.sources[0]]], "scan")
     passed_on: dict[int, View] = {}
 
     def body(carry: list[Any], step: list[Any]) -> tuple[list[Any], list[Any]]:
+        step = [x.replace(adapter=shared[i]) if i in shared else x for i, x in enumerate(step)]
         results = rewriter.evaluate(eqn.params["jaxpr"], [*constants, *_with_views(carry, first), *step])
         ys = results[count:]
         for i, y in enumerate(ys):

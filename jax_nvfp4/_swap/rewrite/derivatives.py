@@ -106,7 +106,14 @@ def _of_some(eqn: Equation, args: Sequence[Any], positions: Sequence[int]) -> Ca
 def _where_differentiable(
     rule: Callable[..., Any], rewriter: Rewriter, eqn: Equation, operands: list[Any]
 ) -> Any:
-    """A function of packed weights alone has no derivative to customize, and so may return views."""
+    """A function of packed weights alone has no derivative to customize, and so may return views.
+
+    The model's rule gives a weight's gradient as a dense array, so one with an adapter has to be dense.
+    """
+    for i, value in enumerate(operands):
+        if is_view(value) and value.adapter:
+            operation = f"a {eqn.primitive.name} that takes it with its adapter"
+            (operands[i],) = rewriter.expand([value], [eqn.invars[i]], operation)
     pairs = zip(operands, eqn.invars, strict=True)
     if any(not is_view(value) and jnp.issubdtype(atom.aval.dtype, jnp.inexact) for value, atom in pairs):
         return rule(rewriter, eqn, operands)

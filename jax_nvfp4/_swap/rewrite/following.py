@@ -68,7 +68,7 @@ def _select(eqn: Equation, which: Any, first: Any, *others: Any) -> View:
 
 def _join(eqn: Equation, *views: Any) -> View:
     """Stacks or concatenates weights that are packed alike, by copying their packed bytes."""
-    if not all(map(is_view, views)):
+    if not all(map(is_view, views)) or any(view.adapter for view in views):
         raise NeedsDenseError
     views = tuple(view.reshape(view.shape) for view in views)
     if len({(view.axes, view.casts, jax.tree.structure(view.stored)) for view in views}) > 1:
@@ -183,6 +183,10 @@ def _take(leaf: jax.Array, positions: jax.Array, fills: bool) -> jax.Array:
     return leaf.at[positions].get(mode=mode, wrap_negative_indices=False, out_sharding=out_sharding)
 
 
+def _stop_gradient(eqn: Equation, view: View) -> View:
+    return view.replace(adapter=lax.stop_gradient(view.adapter)) if view.adapter else view
+
+
 def _unchanged(eqn: Equation, view: View) -> View:
     return view
 
@@ -203,7 +207,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "gather": _gather,
     "copy": _unchanged,
     "name": _unchanged,
-    "stop_gradient": _unchanged,
+    "stop_gradient": _stop_gradient,
     "layout_constraint": _unchanged,
     "pvary": lambda eqn, view: view.map(lambda leaf: bind(eqn, [leaf])[0]),
     "sharding_constraint": lambda eqn, view: sharding.placed(

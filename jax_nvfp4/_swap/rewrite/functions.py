@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jax_nvfp4._format.array import without_swizzle
 from jax_nvfp4._swap.packed import PackedWeight, dense_type, dequantize_params, is_packed, with_layout
+from jax_nvfp4._swap.rewrite.adapters import Adapter
 from jax_nvfp4._swap.rewrite.rewriter import Rewriter
 from jax_nvfp4._swap.rewrite.rows import PackedRows
 from jax_nvfp4._swap.rewrite.view import View
@@ -32,5 +34,9 @@ def rewrite(
 def _view(weight: PackedWeight, source: int) -> Any:
     if not weight.size:
         return dequantize_params(weight)
-    rows = PackedRows(without_swizzle(weight.matrices), weight.quantize_x)
-    return View.of_folded(rows, weight.layout, weight.matrices.shape, source)
+    adapter = numbers = None
+    if weight.lora is not None:
+        adapter, like = Adapter.of(weight.lora), jax.numpy.zeros_like(weight.matrices.scale_bits)
+        numbers = like + jax.lax.iota(np.uint32, like.size).reshape(like.shape)
+    rows = PackedRows(without_swizzle(weight.matrices), weight.quantize_x, numbers)
+    return View.of_folded(rows, weight.layout, weight.matrices.shape, source).replace(adapter=adapter)

@@ -96,7 +96,10 @@ def multiply(
         if eqn.primitive.name == "ragged_dot_general":
             groups = factors_of(view, ours.batch)
             experts = _matrices(view, groups, [size_of(groups)], size_of(n))
-            y = experts.ragged_dot(rearrange(x, x_labels, [*rows, view.k_factors], sizes), operands[2], dtype)
+            x = rearrange(x, x_labels, [*rows, view.k_factors], sizes)
+            y = experts.ragged_dot(x, operands[2], dtype)
+            if view.adapter:
+                y = view.adapter.add_to_product(y, x, experts.numbers, n, operands[2])
             return resharded(rearrange(y, [*rows, n], [*rows, *columns], sizes), result)
 
         # A contracted axis that the blocks do not run along is a batch axis, and summed afterwards.
@@ -115,6 +118,8 @@ def multiply(
         matrices = _matrices(view, [factor for (factor,) in stack], list(map(size_of, stack)), size_of(n))
         x = rearrange(x, x_labels, [*stack, *rows, view.k_factors], sizes)
         y = matrices.matmul(x, bias, np.dtype(np.float32) if summed else dtype)
+        if view.adapter:
+            y = view.adapter.add_to_product(y, x, matrices.numbers, n)
     if summed:
         y, stack = y.sum(summed).astype(dtype), [label for i, label in enumerate(stack) if i not in summed]
     y = lax.broadcast(y, list(map(size_of, repeated_columns)))

@@ -33,10 +33,11 @@ class Rows(Protocol):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PackedRows:
-    """Rows in NVFP4."""
+    """Rows in NVFP4. Those of a weight with an adapter have their `numbers` too."""
 
     array: NVFP4Array
     quantize_x: Any = dataclasses.field(metadata={"static": True})
+    numbers: jax.Array | None = None
 
     def matmul(self, x: jax.Array, bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
         product = functools.partial(matmul, quantize_x=self.quantize_x, preferred_element_type=dtype)

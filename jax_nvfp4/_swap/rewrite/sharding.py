@@ -12,6 +12,7 @@ from jax_nvfp4._format.array import BLOCK_SIZE
 from jax_nvfp4._format.partition_spec import mesh_axes, shard_count
 from jax_nvfp4._primitive.operation import varying_over
 from jax_nvfp4._swap.reshaping import explicit_part
+from jax_nvfp4._swap.rewrite.adapters import Adapter
 from jax_nvfp4._swap.rewrite.factors import Index, NeedsDenseError, size_of
 from jax_nvfp4._swap.rewrite.view import View
 from jax_nvfp4._swap.walker import Equation
@@ -65,17 +66,24 @@ def sharded(view: View, spec: PartitionSpec, shape: Sequence[int], mesh: Any) ->
         view.k_step(factor, size)
         view = view.map_k(lambda leaf, _: leaf).replace(k_shards=mesh_axes(along_k))
     specs = None
+    if view.adapter:
+        same_over = tuple(name for name in mesh.axis_names if name not in mesh_axes(along_k))
+        view = view.replace(adapter=Adapter(view.adapter.a, view.adapter.b, same_over))
     if view.stored is not None:
         by_axis = {axis: split[factor][0] for axis, factor in zip(axes, rows, strict=True)}
         entries = [*map(by_axis.get, range(len(view.rows_shape))), along_k]
-        specs = view.map(lambda leaf: PartitionSpec(*entries[: leaf.ndim])).stored
+        specs = view.map(lambda leaf: PartitionSpec(*entries[: leaf.ndim]))
+        if view.adapter:
+            specs = specs.replace(
+                adapter=Adapter(PartitionSpec(None, None, along_k), PartitionSpec(), same_over)
+            )
         if mesh.explicit_axes:  # `shard_map` refuses an operand that is not already sharded as it asks.
             targets = jax.tree.map(lambda spec: NamedSharding(mesh, explicit_part(spec, mesh)), specs)
-            view = view.replace(stored=jax.sharding.reshard(view.stored, targets))
+            view = jax.sharding.reshard(view, targets)
     for factor, (_, size) in split.items():
         # The analysis keeps a factor of size 1, so that a layout does not depend on the number of devices.
         view = view.resized(factor, None if size == 1 and view.stored is not None else size)
-    return view, view.replace(stored=specs)
+    return view, view if specs is None else view.replace(stored=specs.stored, adapter=specs.adapter)
 
 
 def all_gather(eqn: Equation, view: View) -> View:
@@ -93,6 +101,8 @@ def all_gather(eqn: Equation, view: View) -> View:
     (new,) = view.new_axes([eqn.params["axis_size"]], Index.K if blocked else Index.ROWS)
     if blocked:
         view = view.map_k(lambda leaf, _: gather(leaf, leaf.ndim - 1, True)).replace(k_shards=())
+    elif view.adapter and not set(names) <= set(view.adapter.same_over):
+        raise NeedsDenseError
     else:
         view = view.map(lambda leaf: gather(leaf, 0, False))
     return view.with_axis(axis, (*new, *view.axes[axis]))

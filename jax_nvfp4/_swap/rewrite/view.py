@@ -23,6 +23,7 @@ from jax import lax
 from jax_nvfp4._format.array import BLOCK_SIZE
 from jax_nvfp4._swap.layout import Layout
 from jax_nvfp4._swap.reshaping import rearrange, reshape
+from jax_nvfp4._swap.rewrite.adapters import Adapter
 from jax_nvfp4._swap.rewrite.factors import (
     Axis,
     Factor,
@@ -52,6 +53,7 @@ class View:
         gathered: Whether a gather made it, so that expanding it costs no more than the dense gather would.
         k_shards: The mesh axes over which `shard_map` has split K, if their devices hold the same rows.
         next_stride: That of a factor that is added. It is past every factor that this view has ever had.
+        adapter: What is added to the stored rows. Gradients reach it.
     """
 
     stored: Any
@@ -61,6 +63,7 @@ class View:
     gathered: bool = _static(default=False)
     k_shards: tuple[Any, ...] = _static(default=())
     next_stride: int = _static(default=2**64)
+    adapter: Adapter | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "next_stride", max([self.next_stride, *(f.end for f in self.factors)]))
@@ -124,6 +127,8 @@ class View:
 
     def resized(self, factor: Factor, size: int | None) -> View:
         """Resizes or removes a factor, and leaves the stored arrays as they are."""
+        if self.adapter and factor.index is Index.ROWS and not self.adapter.can_cut(factor):
+            raise NeedsDenseError
         new = () if size is None else (dataclasses.replace(factor, size=size),)
         axes = (sum((new if f == factor else (f,) for f in axis), ()) for axis in self.axes)
         return self.replace(axes=tuple(axes))
@@ -169,7 +174,8 @@ class View:
         k, rank = size_of(self.k_factors), len(self.rows_shape)
         if k % BLOCK_SIZE or all(leaf.ndim == rank for leaf in jax.tree.leaves(self.stored)):
             raise NeedsDenseError
-        return self.map(lambda leaf: f(leaf, k // leaf.shape[-1]) if leaf.ndim > rank else leaf)
+        view = self.map(lambda leaf: f(leaf, k // leaf.shape[-1]) if leaf.ndim > rank else leaf)
+        return view.replace(adapter=self.adapter and Adapter(f(self.adapter.a, 1), self.adapter.b))
 
     def k_step(self, factor: Factor, *counts: int) -> int:
         """Returns how many values of K a factor's step spans. Each count of steps must be whole blocks."""
@@ -198,6 +204,8 @@ class View:
         """Dequantizes what the view holds."""
         sizes, stored = sizes_of(self.factors), [self.row_factors, self.k_factors]
         values = self.stored.dequantize()
+        if self.adapter:
+            values = self.adapter.add_to_rows(values, self.stored.numbers, self.row_factors)
         if self.repeats:
             stored.insert(0, self.repeats)
             values = lax.broadcast(values, [size_of(self.repeats)])

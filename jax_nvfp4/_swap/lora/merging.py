@@ -12,10 +12,9 @@ from jax.sharding import PartitionSpec
 from jax_nvfp4._format.array import NVFP4Array, without_swizzle
 from jax_nvfp4._swap.conversion import LEAVES, convert, on_mesh_of, relative_error
 from jax_nvfp4._swap.layout import Layout
+from jax_nvfp4._swap.lora.factors import low_rank_update
+from jax_nvfp4._swap.lora.rounding import add_update, float32_values
 from jax_nvfp4._swap.placement import Placement, is_concrete
-from jax_nvfp4.nnx._param import PackedParam, low_rank_update
-from jax_nvfp4.nnx._placement import dense_sharding
-from jax_nvfp4.nnx._rounding import add_update, float32_values
 
 # Pairs of `a [..., K, rank]` and `b [..., rank, N]`.
 Factors = list[tuple[jax.Array, jax.Array]]
@@ -25,34 +24,36 @@ Factors = list[tuple[jax.Array, jax.Array]]
 _NEAR_THE_GRID = 0.07
 
 
-def is_finite_sum(param: Any, factors: Factors) -> bool:
+def is_finite_sum(weight: NVFP4Array | jax.Array, factors: Factors, pre_quant_scale: Any = None) -> bool:
     """Says whether the sum fits the weight's dtype. One that is traced has no values yet, and passes."""
-    if isinstance(param, PackedParam):
-        run = on_mesh_of(param.weight.codes, _is_finite, PartitionSpec())
-        finite = run(without_swizzle(param.weight), factors, param.pre_quant_scale)
+    if isinstance(weight, NVFP4Array):
+        run = on_mesh_of(weight.codes, _is_finite, PartitionSpec())
+        finite = run(without_swizzle(weight), factors, pre_quant_scale)
     else:
-        finite = jnp.isfinite(add_to_kernel(param[...], factors)[0]).all()
+        finite = jnp.isfinite(add_to_kernel(weight, factors)[0]).all()
     return not is_concrete(finite) or bool(finite)
 
 
-def merge_packed(param: PackedParam, factors: Factors, method: str) -> tuple[NVFP4Array, jax.Array]:
+def merge_packed(
+    weight: NVFP4Array, factors: Factors, method: str, pre_quant_scale: Any = None
+) -> tuple[NVFP4Array, jax.Array]:
     """Returns the sum in NVFP4, and its relative error. Any `pre_quant_scale` stays on the input."""
-    weight = without_swizzle(param.weight)
     run = on_mesh_of(weight.codes, _merge_packed, _specs(weight))
-    leaves, error = run(weight, factors, param.pre_quant_scale, method=method)
+    leaves, error = run(without_swizzle(weight), factors, pre_quant_scale, method=method)
     return NVFP4Array(*leaves, dtype=weight.dtype), error
 
 
-def merge_dense(param: PackedParam, factors: Factors) -> tuple[jax.Array, jax.Array]:
-    """Returns the sum in the layer's own shape and dtype, and the relative error of that dtype."""
-    sharding = dense_sharding(param.codes, param.layout, param.origin)
-    run = on_mesh_of(param.weight.codes, _merge_dense, (getattr(sharding, "spec", None), PartitionSpec()))
-    dense, error = run(without_swizzle(param.weight), factors, param.pre_quant_scale, layout=param.layout)
+def merge_dense(
+    weight: NVFP4Array, factors: Factors, layout: Layout, sharding: Any, pre_quant_scale: Any
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the sum in the layer's own shape, dtype and sharding, and the relative error of that dtype."""
+    run = on_mesh_of(weight.codes, _merge_dense, (getattr(sharding, "spec", None), PartitionSpec()))
+    dense, error = run(without_swizzle(weight), factors, pre_quant_scale, layout=layout)
     return jax.device_put(dense, sharding) if sharding and is_concrete(dense) else dense, error
 
 
 def add_to_kernel(kernel: jax.Array, factors: Factors) -> tuple[jax.Array, jax.Array]:
-    """Returns the sum for a dense `[K, N]` kernel, in its dtype, and that dtype's relative error."""
+    """Returns the sum for a dense `[..., K, N]` kernel, in its dtype, and that dtype's relative error."""
     exact = kernel.astype(jnp.float32) + _update(factors).mT
     dense = exact.astype(kernel.dtype)
     if is_concrete(dense) and kernel.committed:
@@ -90,6 +91,8 @@ def _update(factors: Factors, pre_quant_scale: jax.Array | None = None) -> jax.A
 
 
 def _is_finite(weight: NVFP4Array, factors: Factors, pre_quant_scale: Any) -> jax.Array:
+    if weight.ndim > 2:
+        return jax.lax.map(lambda one: _is_finite(*one), (weight, factors, pre_quant_scale)).all()
     return jnp.isfinite(
         (float32_values(weight) + _update(factors, pre_quant_scale)).astype(weight.dtype)
     ).all()
