@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax_nvfp4._backends import cuda
 from jax_nvfp4._backends.common import extension, planner
 from jax_nvfp4._backends.common.expanded import ExpandingBackend
+from jax_nvfp4._backends.common.gradient import ExpandingGradient
 from jax_nvfp4._backends.common.interface import Gpu, Plan, Problem
 
 # From this many rows on, a float32 copy of the result is worth avoiding. Rounding the scaled weight to
@@ -33,4 +34,14 @@ class DequantizeBackend(ExpandingBackend):
         return many_rows and problem.x_dtype == problem.out_dtype == jnp.bfloat16
 
 
+class DequantizeGradient(ExpandingGradient):
+    name = handler = "dequantize"
+    priority = 40
+    codec = cuda.CODEC
+
+    def plan(self, problem: Problem, gpu: Gpu | None) -> Plan:
+        return BACKEND.plan(problem, gpu)
+
+
 BACKEND = DequantizeBackend()
+GRADIENT = DequantizeGradient()

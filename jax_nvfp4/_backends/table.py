@@ -1,7 +1,7 @@
 """The table of implementations, and the choice among them for a problem and a device.
 
 Each other module of this folder is one implementation. It joins the table by defining `BACKEND`, for
-`matmul` and `ragged_dot`, or `CODEC`, for `quantize` and `dequantize`.
+`matmul` and `ragged_dot`, `GRADIENT`, for their transposes, or `CODEC`, for `quantize` and `dequantize`.
 """
 
 import dataclasses
@@ -11,12 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from jax_nvfp4._backends import xla
+from jax_nvfp4._backends.common import planner
+from jax_nvfp4._backends.common.gradient import Gradient
 from jax_nvfp4._backends.common.interface import Backend, Codec, Gpu, Plan, Problem
 from jax_nvfp4._format.fusion import AFTER, BEFORE, fusable
-
-# What one of XLA's small kernels costs on an H200, and how fast it moves bytes.
-_LAUNCH_MICROSECONDS = 1.5
-_BYTES_PER_MICROSECOND = 3.5e6
 
 
 def _collect(attribute: str) -> dict[str, Any]:
@@ -27,6 +25,7 @@ def _collect(attribute: str) -> dict[str, Any]:
 
 
 BACKENDS: dict[str, Backend] = _collect("BACKEND")
+GRADIENTS: dict[str, Gradient] = _collect("GRADIENT")
 CODECS: dict[str, Codec] = _collect("CODEC")
 
 
@@ -55,7 +54,6 @@ def plan(problem: Problem, gpu: Gpu | None, implementation: str | None = None) -
     if implementation is not None:
         return dataclasses.replace(_plan_on(BACKENDS[implementation], problem, gpu), reason="forced")
 
-    # The first backend that fits is taken, unless it has an estimate and a later one's is lower.
     plans: list[Plan] = []
     passed_over: list[str] = []
     for backend in _candidates(problem, gpu):
@@ -64,14 +62,29 @@ def plan(problem: Problem, gpu: Gpu | None, implementation: str | None = None) -
             passed_over += [] if plans else [f"not {backend.name}: {cause}"]
         else:
             plans.append(_plan_on(backend, problem, gpu))
-    best = plans[0]
-    if best.microseconds is not None:
-        best = min(
-            (one for one in plans if one.microseconds is not None), key=lambda one: one.microseconds or 0
-        )
+    best = _best(plans)
     return (
         dataclasses.replace(best, reason=f"{best.reason} ({'; '.join(passed_over)})") if passed_over else best
     )
+
+
+def plan_gradient(problem: Problem, gpu: Gpu | None, implementation: str | None = None) -> Plan:
+    """Plans a transposed product. A forced implementation is that of a forward product, which has run."""
+    if problem.is_empty:
+        return Plan(xla.GRADIENT.name, "the product is empty")
+    if implementation is not None:
+        return Plan(implementation, "forced")
+    fitting = (
+        one for one in GRADIENTS.values() if not (one.device_obstacle(gpu) or one.shape_obstacle(problem))
+    )
+    return _best([one.plan(problem, gpu) for one in fitting])
+
+
+def _best(plans: list[Plan]) -> Plan:
+    """The first, unless it has an estimate and a later one's is lower."""
+    if plans[0].microseconds is None:
+        return plans[0]
+    return min((one for one in plans if one.microseconds is not None), key=lambda one: one.microseconds or 0)
 
 
 def _candidates(problem: Problem, gpu: Gpu | None) -> list[Backend]:
@@ -99,7 +112,7 @@ def _plan_on(backend: Backend, problem: Problem, gpu: Gpu | None) -> Plan:
         passes.append(0 if plain & BEFORE == {"norm_offset"} else 2 * problem.k * problem.x_dtype.itemsize)
     if plain & AFTER:  # The products go through memory in float32.
         passes.append(8 * problem.n)
-    time = sum(_LAUNCH_MICROSECONDS + problem.m * row_bytes / _BYTES_PER_MICROSECOND for row_bytes in passes)
+    time = sum(planner.pass_microseconds(problem.m * row_bytes) for row_bytes in passes)
     return dataclasses.replace(
         plans[0], fused=kept, microseconds=time + sum(one.microseconds or 0 for one in plans)
     )

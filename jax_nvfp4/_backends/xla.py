@@ -5,6 +5,7 @@ import numpy as np
 
 from jax_nvfp4._backends.common import extension
 from jax_nvfp4._backends.common.expanded import ExpandingBackend
+from jax_nvfp4._backends.common.gradient import ExpandingGradient
 from jax_nvfp4._backends.common.interface import Codec, Gpu, Plan, Problem
 from jax_nvfp4._format import specification
 from jax_nvfp4._format.array import NVFP4Array
@@ -38,4 +39,15 @@ class XlaBackend(ExpandingBackend):
         return Plan(self.name, (gpu.trouble if gpu else extension.cpu_obstacle()) or "no kernel fits")
 
 
+class XlaGradient(ExpandingGradient):
+    name = "xla"
+    priority = 100
+    handler = None
+    codec = CODEC
+
+    def plan(self, problem: Problem, gpu: Gpu | None) -> Plan:
+        return BACKEND.plan(problem, gpu)
+
+
 BACKEND = XlaBackend()
+GRADIENT = XlaGradient()

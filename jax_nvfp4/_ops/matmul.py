@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4._backends import table
-from jax_nvfp4._backends.common.expanded import transposed_matmul
 from jax_nvfp4._backends.common.interface import Gpu, Problem
 from jax_nvfp4._format import validation
 from jax_nvfp4._format.array import NVFP4Array, check_array, without_swizzle
@@ -45,15 +44,11 @@ class Matmul(ProductOperation):
         stack = operands["w"].shape[:-2]
         return dataclasses.replace(problem, kind="stacked", groups=stack[0]) if stack else problem
 
-    def compute_transposed(self, gpu: Gpu | None, operands: Operands) -> jax.Array:
-        x, w = operands["x"], operands["w"]
-        return transposed_matmul(self.gradient_codec(gpu, operands), x, w, self.dtype, self.precision_for(x))
-
     def compute_stack(self, gpu: Gpu | None, stacked: Operands, shared: Operands) -> Results:
         """Makes one grouped product of the stack, where a kernel takes it. Otherwise it is a loop."""
         one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), stacked) | shared
         count, m = stacked["w"].shape[0], one["x"].shape[0]
-        if self.transposed or not table.fuses_stack(self.problem(one), count, gpu, self.implementation):
+        if not self.transposed and not table.fuses_stack(self.problem(one), count, gpu, self.implementation):
             return super().compute_stack(gpu, stacked, shared)
 
         operands = stacked | jax.tree.map(lambda a: jnp.broadcast_to(a, (count, *a.shape)), shared)
@@ -62,7 +57,7 @@ class Matmul(ProductOperation):
             operands["input_scale"] = jnp.broadcast_to(
                 operands["input_scale"].reshape(count, -1), (count, m)
             ).ravel()
-        return [y.reshape(count, m, -1) for y in self.compute(gpu, operands)]
+        return [y.reshape(count, m, y.shape[1]) for y in self.compute(gpu, operands)]
 
 
 def matmul(

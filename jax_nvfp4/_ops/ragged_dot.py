@@ -1,7 +1,6 @@
 """Products with a stack of NVFP4 experts."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,9 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_nvfp4._backends import table
-from jax_nvfp4._backends.common.expanded import transposed_matmul
-from jax_nvfp4._backends.common.groups import for_each_group
-from jax_nvfp4._backends.common.interface import Gpu, Problem
+from jax_nvfp4._backends.common.interface import Problem
 from jax_nvfp4._format import validation
 from jax_nvfp4._format.array import NVFP4Array, without_swizzle
 from jax_nvfp4._format.fusion import RMSNorm
@@ -56,13 +53,6 @@ class RaggedDot(ProductOperation):
             gathered_rows=x.shape[0] if "gather" in operands else None,
             combined=operands["combine_positions"].shape if "combine_positions" in operands else (),
         )
-
-    def compute_transposed(self, gpu: Gpu | None, operands: Operands) -> jax.Array:
-        x, w, codec = operands["x"], operands["w"], self.gradient_codec(gpu, operands)
-        product = functools.partial(
-            transposed_matmul, codec, dtype=self.dtype, precision=self.precision_for(x)
-        )
-        return for_each_group(product, x, w, operands["group_sizes"], self.columns(w), self.dtype)
 
 
 def ragged_dot(

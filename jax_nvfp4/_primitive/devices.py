@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 
 from jax_nvfp4._backends.common import extension
 from jax_nvfp4._backends.common.interface import Gpu
-from jax_nvfp4._backends.table import BACKENDS, CODECS
+from jax_nvfp4._backends.table import BACKENDS, CODECS, GRADIENTS
 
 
 def without_kernels(name: str) -> Gpu:
@@ -85,7 +85,7 @@ def _devices_of(module: Any) -> Sequence[Any]:
 def _implementations(capability: int, architecture: int) -> tuple[frozenset[str], list[str]]:
     """Those with kernels for such a GPU, and those that would suit it but were not built."""
     suitable = [
-        one for one in (*BACKENDS.values(), *CODECS.values()) if one.handler and one.suits(capability)
+        one for one in (GRADIENTS | BACKENDS | CODECS).values() if one.handler and one.suits(capability)
     ]
     built = frozenset(one.name for one in suitable if one.is_built_for(architecture))
     return built, [one.name for one in suitable if one.name not in built]

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jax_nvfp4._backends import table
-from jax_nvfp4._backends.common.interface import Codec, Gpu, Problem
+from jax_nvfp4._backends.common.interface import Gpu, Problem
 from jax_nvfp4._format import fp8, specification
 from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._format.epilogue import EPILOGUE_AXES
@@ -91,16 +91,15 @@ class ProductOperation(Operation):
         )
 
     def compute(self, gpu: Gpu | None, operands: Operands) -> Results:
-        if self.transposed:
-            return [self.compute_transposed(gpu, operands)]
         problem = self.problem(operands)
+        if self.transposed:
+            plan = table.plan_gradient(problem, gpu, self.implementation)
+            dy, w, sizes = operands["x"], operands["w"], operands.get("group_sizes")
+            return [table.GRADIENTS[plan.implementation].compute(plan, problem, dy, w, sizes)]
         plan = table.plan(problem, gpu, self.implementation)
         if plan.fused == problem.forms:
             return table.BACKENDS[plan.implementation].compute(plan, problem, operands)
         return self.around(lambda rest, inner: rest.compute(gpu, inner), plan.fused | {"epilogue"}, operands)
-
-    def compute_transposed(self, gpu: Gpu | None, operands: Operands) -> jax.Array:
-        raise NotImplementedError
 
     def columns(self, w: NVFP4Array) -> int:
         """The size of the result's last axis."""
@@ -110,22 +109,13 @@ class ProductOperation(Operation):
         """XLA's precision, where it applies: to a dense float32 `x`."""
         return self.precision if not isinstance(x, NVFP4Array) and x.dtype == np.float32 else None
 
-    def gradient_codec(self, gpu: Gpu | None, operands: Operands) -> Codec:
-        """What expands the weight for the transposed product."""
-        forced = self.implementation and table.BACKENDS[self.implementation].codec.name
-        return table.codec_for(
-            gpu, forced, empty=any(0 in array.shape for array in jax.tree.leaves(operands))
-        )
-
     def transpose(self, dtype: np.dtype) -> ProductOperation:
         """The operation that takes this one's cotangent to that of `x`, which has this dtype.
 
-        A forced kernel may not fit the products that follow from it. What runs on any device stays forced.
+        A forced kernel may not fit the products that follow from it. One that has a transpose stays forced.
         """
-        stays_forced = self.implementation is not None and table.BACKENDS[self.implementation].handler is None
-        return type(self)(
-            dtype, self.implementation if stays_forced else None, self.precision, not self.transposed
-        )
+        implementation = self.implementation if self.implementation in table.GRADIENTS else None
+        return type(self)(dtype, implementation, self.precision, not self.transposed)
 
     def with_forms(self, fusion: Fusion, dtype: np.dtype) -> ProductOperation:
         return dataclasses.replace(self, fusion=fusion, dtype=dtype)

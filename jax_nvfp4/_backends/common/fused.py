@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_nvfp4._backends import cuda
 from jax_nvfp4._backends.common import extension, planner
@@ -15,6 +17,18 @@ from jax_nvfp4._format.fusion import ACTIVATIONS, SUFFIXES, Operands
 
 # XLA's precisions for float32 that two bfloat16 terms, with 16 significant bits, live up to.
 _FAST_PRECISIONS = (None, "default", "bfloat16", "high", "tensorfloat32")
+
+
+def precision_drawback(problem: Problem) -> str | None:
+    """Why tensor cores should not take the problem."""
+    return None if problem.precision in _FAST_PRECISIONS else f"the matmul precision is {problem.precision!r}"
+
+
+def split_in_two(x: jax.Array) -> jax.Array:
+    """Splits float32 `[M, K]` into bfloat16 `[M, 2, K]`: each row's high bits, and the remainder."""
+    # Truncating, unlike rounding, cannot overflow, and XLA does not optimize it away.
+    high = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & -0x10000, jnp.float32)
+    return jnp.stack([high, x - high], 1).astype(jnp.bfloat16)
 
 
 class FusedBackend(Backend):
@@ -100,11 +114,7 @@ class TensorCoreBackend(FusedBackend):
         return getattr(extension.native, f"{self.handler}_obstacle")(planner.shape_of(problem)) or None
 
     def drawback(self, problem: Problem) -> str | None:
-        return (
-            None
-            if problem.precision in _FAST_PRECISIONS
-            else f"the matmul precision is {problem.precision!r}"
-        )
+        return precision_drawback(problem)
 
     def plan(self, problem: Problem, gpu: Gpu | None) -> Plan:
         assert gpu is not None

@@ -7,6 +7,15 @@ import numpy as np
 from jax_nvfp4._backends.common import extension
 from jax_nvfp4._backends.common.interface import Gpu, Problem
 
+# What one of XLA's small kernels costs on an H200, and how fast it moves bytes.
+_LAUNCH_MICROSECONDS = 1.5
+_BYTES_PER_MICROSECOND = 3.5e6
+
+
+def pass_microseconds(moved_bytes: int) -> float:
+    """The time of a kernel of XLA's that reads and writes this much."""
+    return _LAUNCH_MICROSECONDS + moved_bytes / _BYTES_PER_MICROSECOND
+
 
 def shape_of(problem: Problem) -> Any:
     """The planner's `ProblemShape`. A quantized x reaches the 16-bit kernels as bfloat16."""
