@@ -1,7 +1,7 @@
-// The module jax_nvfp4._cpu, with the handler of products on a CPU. It needs no CUDA.
+// The module jax_nvfp4._cpu, with the handlers of products on a CPU. It needs no CUDA.
 //
-// The call is that of matmul.h. The attribute `path`, a position in PATHS, forces a vector path. Without it
-// the machine that runs the program takes its fastest.
+// The calls are those of problem.h. The attribute `path`, a position in PATHS, forces a vector path. Without
+// it the machine that runs the program takes its fastest.
 #include "kernels/cpu/cpu.h"
 
 #include <nanobind/nanobind.h>
@@ -11,30 +11,45 @@
 namespace nvfp4 {
 namespace {
 
-ffi::Error run(ffi::ThreadPool pool, Buffer x, Buffer codes, Buffer block_scales, Buffer scale_bits,
-               ffi::RemainingArgs optional, ffi::RemainingRets results, ffi::Dictionary attributes) {
-  MatmulProblem problem;
-  NVFP4_RETURN_IF_ERROR(parse_matmul(x, codes, block_scales, scale_bits, {optional, attributes}, results,
-                                     attributes, 0, &problem));
-  if (problem.x_is_split) return invalid_argument("x must be of rank 2");
+ffi::Error run(decltype(cpu::matmul) product, const MatmulProblem& problem, ffi::ThreadPool pool,
+               const ffi::Dictionary& attributes) {
   const size_t path = find_integer(attributes, "path").value_or(0);
   if (path >= cpu::supported_paths().size()) return invalid_argument("this CPU has no such vector path");
 
   const cpu::ThreadPool threads = {pool.num_threads(), [&](auto job) { pool.Schedule(std::move(job)); }};
-  if (cpu::matmul(problem, *cpu::supported_paths()[path], threads)) return ffi::Error::Success();
+  if (product(problem, *cpu::supported_paths()[path], threads)) return ffi::Error::Success();
   return {ffi::ErrorCode::kResourceExhausted, "jax_nvfp4: out of memory for the rows of x"};
 }
 
-XLA_FFI_DEFINE_HANDLER(matmul_handler, run,
-                       ffi::Ffi::Bind()
-                           .Ctx<ffi::ThreadPool>()
-                           .Arg<Buffer>()
-                           .Arg<Buffer>()
-                           .Arg<Buffer>()
-                           .Arg<Buffer>()
-                           .RemainingArgs()
-                           .RemainingRets()
-                           .Attrs());
+ffi::Error matmul(ffi::ThreadPool pool, Buffer x, Buffer codes, Buffer block_scales, Buffer scale_bits,
+                  ffi::RemainingArgs optional, ffi::RemainingRets results, ffi::Dictionary attributes) {
+  MatmulProblem problem;
+  NVFP4_RETURN_IF_ERROR(parse_matmul(x, codes, block_scales, scale_bits, {optional, attributes}, results,
+                                     attributes, 0, &problem));
+  if (problem.x_is_split) return invalid_argument("x must be of rank 2");
+  return run(cpu::matmul, problem, pool, attributes);
+}
+
+ffi::Error transposed(ffi::ThreadPool pool, Buffer dy, Buffer codes, Buffer block_scales, Buffer scale_bits,
+                      ffi::RemainingArgs optional, ffi::Result<Buffer> dx, ffi::Dictionary attributes) {
+  MatmulProblem problem;
+  NVFP4_RETURN_IF_ERROR(
+      parse_transposed(dy, codes, block_scales, scale_bits, {optional, attributes}, *dx, &problem));
+  return run(cpu::transposed, problem, pool, attributes);
+}
+
+auto bind_operands() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Arg<Buffer>()
+      .Arg<Buffer>()
+      .Arg<Buffer>()
+      .Arg<Buffer>()
+      .RemainingArgs();
+}
+
+XLA_FFI_DEFINE_HANDLER(matmul_handler, matmul, bind_operands().RemainingRets().Attrs());
+XLA_FFI_DEFINE_HANDLER(transposed_handler, transposed, bind_operands().Ret<Buffer>().Attrs());
 
 }  // namespace
 }  // namespace nvfp4
@@ -46,6 +61,7 @@ NB_MODULE(_cpu, module) {
   module.def("handlers", [] {
     nanobind::dict handlers;
     handlers["nvfp4_cpu"] = nanobind::capsule(reinterpret_cast<void*>(nvfp4::matmul_handler));
+    handlers["nvfp4_cpu_transposed"] = nanobind::capsule(reinterpret_cast<void*>(nvfp4::transposed_handler));
     return handlers;
   });
 }

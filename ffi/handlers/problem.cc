@@ -175,4 +175,23 @@ ffi::Error parse_matmul(const Buffer& x, const Buffer& codes, const Buffer& bloc
   return optional.check_all_taken();
 }
 
+ffi::Error parse_transposed(const Buffer& dy, const Buffer& codes, const Buffer& block_scales,
+                            const Buffer& scale_bits, OptionalOperands optional, const Buffer& dx,
+                            MatmulProblem* problem) {
+  MatmulProblem& p = *problem = {};
+  const bool is_stack = codes.dimensions().size() == 3;
+  NVFP4_RETURN_IF_ERROR(check_rank("dy", dy, 2));
+  NVFP4_RETURN_IF_ERROR(check_rank("codes", codes, is_stack ? 3 : 2));
+  p.m = dy.dimensions()[0], p.n = dy.dimensions()[1], p.k = 2 * codes.dimensions().back();
+  if (is_stack) NVFP4_RETURN_IF_ERROR(parse_groups(codes.dimensions()[0], &optional, problem));
+  const Dimensions rows = is_stack ? Dimensions{p.groups, p.n} : Dimensions{p.n};
+  NVFP4_RETURN_IF_ERROR(check_weight(codes, block_scales, scale_bits, rows, p.k));
+  NVFP4_RETURN_IF_ERROR(check_float_buffer("dy", dy, {p.m, p.n}, &p.x_type));
+  NVFP4_RETURN_IF_ERROR(check_float_buffer("the result", dx, {p.m, p.k}, &p.epilogue.y_type));
+  p.x = dy.untyped_data(), p.epilogue.y = dx.untyped_data();
+  p.codes = data<uint8_t>(codes), p.block_scales = data<uint8_t>(block_scales);
+  p.epilogue.row_scales = data<float>(scale_bits);
+  return optional.check_all_taken();
+}
+
 }  // namespace nvfp4

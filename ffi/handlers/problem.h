@@ -12,4 +12,9 @@ ffi::Error parse_matmul(const Buffer& x, const Buffer& codes, const Buffer& bloc
                         const Buffer& scale_bits, OptionalOperands optional, ffi::RemainingRets results,
                         const ffi::Dictionary& attributes, Forms fusable, MatmulProblem* problem);
 
+// The same for a transposed product, dx [m, k] = dy [m, n] * w, where dy is the problem's x and dx its y.
+ffi::Error parse_transposed(const Buffer& dy, const Buffer& codes, const Buffer& block_scales,
+                            const Buffer& scale_bits, OptionalOperands optional, const Buffer& dx,
+                            MatmulProblem* problem);
+
 }  // namespace nvfp4

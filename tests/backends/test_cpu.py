@@ -99,6 +99,24 @@ def test_groups_of_every_height_on_several_threads(path, dtype):
     assert error(y[:82], expected[:82]) < 1e-6 and not y[82:].any()
 
 
+@each_path
+@pytest.mark.parametrize(("k", "n"), [(2, 1), (30, 7), (816, 101), (1554, 33)])
+def test_the_transposed_product(path, k, n):
+    sizes = np.int32([1, 0, 70, -3, 5])
+    dy, w = normal(80, n), random_weight(5, k, n)
+    operands = dy, w.codes, w.block_scales, w.scale_bits
+    result = jax.ShapeDtypeStruct((80, k), F32)
+    dx = extension.custom_call("cpu_transposed", result, operands, {"group_sizes": sizes}, {"path": path})
+    expected = np.einsum("mn,mkn->mk", f64(dy[:76]), dense(w)[np.arange(5).repeat(sizes.clip(0))])
+    assert error(dx[:76], expected) < 1e-6 and not dx[76:].any()
+
+
+def test_a_gradient_gets_the_kernel():
+    w = random_weight(64, 8)
+    gradient = jax.jit(jax.grad(lambda x: nvfp4.matmul(x, w).sum()))
+    assert "@nvfp4_cpu_transposed" in gradient.lower(normal(1, 64)).as_text()
+
+
 def test_a_path_that_the_cpu_lacks_is_refused():
     with pytest.raises(Exception, match="no such vector path"):
         product(len(PATHS), normal(1, 2), weight_of(*ONE)).block_until_ready()
