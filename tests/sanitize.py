@@ -13,7 +13,7 @@ import oracle
 from forcing import must_run_here
 from offsets import run_at_offsets
 from oracle import BF16, F32, TOLERANCE, dense, error, f64, normal, random_weight
-from tilings import planned, run_all, with_few_clusters
+from tilings import planned, run_all, run_transposed, transposed_tilings, with_few_clusters
 
 import jax_nvfp4 as nvfp4
 from jax_nvfp4.models._router import router_logits
@@ -64,6 +64,26 @@ for kernel in filter(must_run_here, ("mma", "wgmma")):
         tensor_cores(kernel, 40, 576, BF16, 4, sizes)
 if must_run_here("wgmma"):
     tensor_cores("wgmma", 270, 1280, BF16, choose=each_tile_m)
+
+
+def transposed(m, n, dtype, groups=(), sizes=None, row_scale=None):
+    """With tiles of one and of two MMAs: unsplit, split, and many for each block. Then at odd addresses."""
+    dy, w = normal(m, n, dtype=BF16), random_weight(*groups, 320, n)
+    w = w if row_scale is None else oracle.weight(w.codes, w.block_scales, row_scale)
+    expected = oracle.ragged_dot(dy, dense(w).mT, sizes) if groups else f64(dy) @ dense(w).T
+    found = reversed(transposed_tilings(dy, w, sizes))
+    tilings = [*{(t["tile_k"], t["split_n"] > 1, t["clusters"] == 2): t for t in found}.values()]
+    for tiling, dx in zip(tilings, run_transposed(tilings, dy, w, dtype, sizes), strict=True):
+        check(f"transposed {tiling} {m} x {n} {dtype} {sizes}", dx, expected)
+    first = functools.partial(run_transposed, tilings[:1], dtype=dtype, sizes=sizes)
+    (dx,) = run_at_offsets(lambda dy, w: first(dy, w)[0], (dy, w), lambda count: [(1,) * count]).values()
+    check("transposed, unaligned", dx, expected)
+
+
+if must_run_here("wgmma"):
+    transposed(13, 1160, F32, row_scale=3e-4)
+    transposed(270, 392, BF16)
+    transposed(40, 136, BF16, (4,), np.int32([3, -1, 30, 1]))
 
 for kernel in filter(must_run_here, ("gemv", "mma", "wgmma")):
     x, w = normal(5, 384, dtype=F32), random_weight(384, 64)

@@ -1,10 +1,12 @@
 """Runs the fused kernels with tilings that the caller chooses."""
 
+import dataclasses
+
 import jax
 from forcing import require
 
 from jax_nvfp4._backends.common.interface import Plan, Problem
-from jax_nvfp4._backends.table import BACKENDS
+from jax_nvfp4._backends.table import BACKENDS, GRADIENTS
 from jax_nvfp4._primitive.devices import default_gpu
 
 # (M, K, N) with tails in each, which between them get every tile and split of K. K = 2304 has nine chunks, so
@@ -50,3 +52,26 @@ def run_all(kernel, tilings, x, w, dtype, bias=None, sizes=None):
         return [BACKENDS[kernel].matmul(plan, problem, x, w, epilogue, sizes) for plan in plans]
 
     return run(x, w, {} if bias is None else {"bias": bias}, sizes)
+
+
+def _transposed_problem(dy, w, dtype, sizes):
+    return dataclasses.replace(problem_of(dy, w, dy.dtype, sizes), out_dtype=dtype)
+
+
+def transposed_tilings(dy, w, sizes=None):
+    """Every tiling that the planner considers, and each tile with few clusters, as in a large problem."""
+    require("wgmma")
+    found = GRADIENTS["transposed"].candidates(_transposed_problem(dy, w, dy.dtype, sizes), default_gpu())
+    tilings = [tiling for tiling, _ in found]
+    return tilings + [tiling | {"clusters": 2} for tiling in tilings if tiling["split_n"] == 1]
+
+
+def run_transposed(tilings, dy, w, dtype, sizes=None):
+    """`dy @ w.T` under each tiling."""
+    problem, plans = (
+        _transposed_problem(dy, w, dtype, sizes),
+        [Plan("transposed", "forced", t) for t in tilings],
+    )
+    return jax.jit(lambda *args: [GRADIENTS["transposed"].compute(plan, problem, *args) for plan in plans])(
+        dy, w, sizes
+    )

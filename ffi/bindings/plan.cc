@@ -61,6 +61,8 @@ const Binding kBinding([](nb::module_& module) {
   module.def("mma_candidates", list_candidates<MmaTiling>);
   module.def("wgmma_obstacle", shape_obstacle<WgmmaTiling>);
   module.def("wgmma_candidates", list_candidates<WgmmaTiling>);
+  module.def("transposed_obstacle", shape_obstacle<TransposedTiling>);
+  module.def("transposed_candidates", list_candidates<TransposedTiling>);
   module.def("gemv_tiling", [](int64_t group_m) { return fields_of(gemv_tiling(group_m)); });
   module.def("sm120_tiling", [](int64_t m, int64_t n, int result_bytes, int sm_count) {
     if (m < 1 || n < 1 || sm_count < 1) throw nb::value_error("sizes must be positive");

@@ -42,6 +42,14 @@ double read_microseconds(const ProblemShape& shape, const Device& device, double
   return busy_groups(shape) * shape.n * shape.k * kChunkRowBytes / kChunkK / (rate * device.sm_count);
 }
 
+// A cluster stays within a GPC, of about 16 SMs, and on an H200 an eleventh of
+// the SMs take no cluster of more than two.
+int resident_clusters(int blocks, const Device& device) {
+  if (blocks <= 2) return std::max(device.sm_count / blocks, 1);
+  const int sms = device.sm_count * 10 / 11;
+  return sms / 16 * (16 / blocks) + sms % 16 / blocks;
+}
+
 double dequantize_microseconds(const ProblemShape& shape, const Device& device) {
   constexpr double kLaunches = 6;
   constexpr double kBytes = 30e3, kMultiplyAdds = 2.85e6;  // Rates are for an SM and a microsecond.

@@ -20,6 +20,9 @@ double m_tiles(const ProblemShape& shape, int tile_m);
 // The time to read the weights, at this many bytes a microsecond for each SM. Empty groups are not read.
 double read_microseconds(const ProblemShape& shape, const Device& device, double rate);
 
+// How many clusters of this many blocks run at once, if a block fills an SM.
+int resident_clusters(int blocks, const Device& device);
+
 // The time for things that overlap, but not perfectly: the less so, the lower the `power`.
 inline double overlapped(double power, std::initializer_list<double> times) {
   double sum = 0;

@@ -17,6 +17,7 @@
 #include "kernels/gemm_sm120/gemm.h"
 #include "kernels/gemv_sm75/gemv.h"
 #include "kernels/mma_sm80/mma.h"
+#include "kernels/transposed_sm90/transposed.h"
 #include "kernels/wgmma_sm90/wgmma.h"
 
 namespace nvfp4 {
@@ -63,6 +64,7 @@ std::vector<Candidate<Tiling>> candidates(const ProblemShape& shape, const Devic
 std::string obstacle(const ProblemShape& shape, const GemvTiling& tiling, const Device& device);
 std::string obstacle(const ProblemShape& shape, const MmaTiling& tiling, const Device& device);
 std::string obstacle(const ProblemShape& shape, const WgmmaTiling& tiling, const Device& device);
+std::string obstacle(const ProblemShape& shape, const TransposedTiling& tiling, const Device& device);
 
 // The tiling that reads the weight the fewest times, for this many rows of x in a group.
 GemvTiling gemv_tiling(int64_t group_m);

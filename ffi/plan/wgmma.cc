@@ -22,14 +22,6 @@ constexpr double kClusterReduction = 0.301, kReductionOfBlock = 0.0724, kScatter
 
 constexpr double kReadRate = 27.2e3, kCacheRate = 73e3;  // Bytes from memory and from L2, for each SM.
 
-// How many clusters run at once. A cluster stays within a GPC, of about 16 SMs, and on an H200 an eleventh of
-// the SMs take no cluster of more than two.
-int resident_clusters(int blocks, const Device& device) {
-  if (blocks <= 2) return std::max(device.sm_count / blocks, 1);
-  const int sms = device.sm_count * 10 / 11;
-  return sms / 16 * (16 / blocks) + sms % 16 / blocks;
-}
-
 double tile_count(const ProblemShape& shape, const WgmmaTiling& t) {
   const int64_t n_tiles = ceil_div(shape.n, t.tile_n);
   return std::ceil(m_tiles(shape, t.tile_m / terms_of(shape.x_type)) * n_tiles);

@@ -112,6 +112,7 @@ def test_experts_are_never_all_dense_at_once(implementation):
 
     program = compile_for_gpu(jax.grad(loss), rows(64, D), weight(64, D, D), rows(64, dtype=jnp.int32))
     assert scratch(program) < 12 * DENSE_BYTES
+    assert ("transposed" in kernels_in(program)) == (implementation is None)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

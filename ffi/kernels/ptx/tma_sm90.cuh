@@ -13,7 +13,7 @@ struct TensorLayout {
   const void* base;
   cuuint64_t extents[3];
   cuuint64_t strides[2];  // Of the outer dimensions. They are multiples of 16.
-  cuuint32_t box[3];      // Boxes 128 bytes wide are swizzled.
+  cuuint32_t box[3];      // Boxes 64 or 128 bytes wide are swizzled.
 };
 
 inline cudaError_t make_tensor_map(const TensorLayout& layout, CUtensorMap* map) {
@@ -25,10 +25,12 @@ inline cudaError_t make_tensor_map(const TensorLayout& layout, CUtensorMap* map)
   }();
   if (!encode) return cudaErrorSymbolNotFound;
   const cuuint32_t steps[] = {1, 1, 1};
+  const auto swizzle = layout.box[0] == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                       : layout.box[0] == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                             : CU_TENSOR_MAP_SWIZZLE_NONE;
   const CUresult result =
       encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(layout.base), layout.extents,
-             layout.strides, layout.box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             layout.box[0] == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
+             layout.strides, layout.box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
              CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
@@ -45,6 +47,20 @@ __device__ __forceinline__ void tma_load(uint32_t to, const CUtensorMap& map, in
       "[%5];" ::"r"(to),
       "l"(&map), "r"(byte), "r"(row), "r"(outer), "r"(barrier)
       : "memory");
+}
+
+// Starts copying shared memory to the box that starts at (byte, row, outer), less what lies outside the
+// array.
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, int byte, int row, int outer,
+                                          uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+               "r"(byte), "r"(row), "r"(outer), "r"(from)
+               : "memory");
+}
+
+// Waits until this thread's tma_store calls have read their shared memory.
+__device__ __forceinline__ void wait_tma_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // Makes the barrier's current phase also wait for this thread's earlier copy_async calls.
