@@ -16,8 +16,8 @@ from jax_nvfp4._format.array import NVFP4Array, check_array, without_swizzle
 from jax_nvfp4._format.fusion import RMSNorm
 from jax_nvfp4._format.swizzle import is_prepacked
 from jax_nvfp4._ops import forms
+from jax_nvfp4._ops.adapted import MayBeAdapted, apply_adapted, separate
 from jax_nvfp4._primitive.define import define
-from jax_nvfp4._primitive.gradient import apply_product
 from jax_nvfp4._primitive.operation import Operands, Results, Shape
 from jax_nvfp4._primitive.product import ProductOperation, default_precision
 
@@ -62,7 +62,7 @@ class Matmul(ProductOperation):
 
 def matmul(
     x: ArrayLike | NVFP4Array,
-    w: NVFP4Array | Sequence[NVFP4Array],
+    w: NVFP4Array | MayBeAdapted | Sequence[NVFP4Array | MayBeAdapted],
     bias: ArrayLike | Sequence[ArrayLike | None] | None = None,
     *,
     norm: RMSNorm | None = None,
@@ -81,6 +81,7 @@ def matmul(
     Args:
         x: `[..., K]` in bfloat16, float16 or float32, or an `NVFP4Array` blocked along K.
         w: `[K, N]`, blocked along K. Or a tuple of up to three with one K, which gives a tuple of results.
+            Each may carry an adapter from `apply_lora`.
         bias: `[N]`. For a tuple of weights, a tuple with an array or None for each.
         norm: An `RMSNorm` to apply to `x` first.
         gated: "silu", "gelu" or "gelu_tanh", for the one result `activation(gate) * up`. The gate and the up
@@ -96,7 +97,8 @@ def matmul(
         `[..., N]`, or a tuple of those.
     """
     options = norm, gated, residual, quantize_x, input_scale, preferred_element_type, implementation
-    results = apply_product(*prepare(x, w, {"bias": bias}, *options))
+    w, adapters = separate(w)
+    results = apply_adapted(*prepare(x, w, {"bias": bias}, *options), adapters)
     return tuple(results) if forms.is_several(w) and not gated else results[0]
 
 

@@ -15,8 +15,8 @@ from jax_nvfp4._format import validation
 from jax_nvfp4._format.array import NVFP4Array, without_swizzle
 from jax_nvfp4._format.fusion import RMSNorm
 from jax_nvfp4._ops import forms
+from jax_nvfp4._ops.adapted import MayBeAdapted, apply_adapted, separate
 from jax_nvfp4._primitive.define import define
-from jax_nvfp4._primitive.gradient import apply_product
 from jax_nvfp4._primitive.operation import Operands, Shape
 from jax_nvfp4._primitive.product import ProductOperation, default_precision
 
@@ -57,7 +57,7 @@ class RaggedDot(ProductOperation):
 
 def ragged_dot(
     x: ArrayLike,
-    w: NVFP4Array | Sequence[NVFP4Array],
+    w: NVFP4Array | MayBeAdapted | Sequence[NVFP4Array | MayBeAdapted],
     group_sizes: ArrayLike,
     *,
     norm: RMSNorm | None = None,
@@ -77,7 +77,8 @@ def ragged_dot(
 
     Args:
         x: `[M, K]` in bfloat16, float16 or float32. With `gather`, it has any number of rows.
-        w: `[G, K, N]`, blocked along K, or a tuple of up to three that differ only in N.
+        w: `[G, K, N]`, blocked along K, or a tuple of up to three that differ only in N. Each may carry
+            an adapter from `apply_lora`.
         group_sizes: `[G]` integers. A negative one counts as 0, and the groups end at the last row.
         norm: As for `matmul`.
         gated: As for `matmul`.
@@ -95,11 +96,12 @@ def ragged_dot(
         zeros.
     """
     options = quantize_x, input_scale, preferred_element_type, implementation
+    w, adapters = separate(w)
     operation, operands = prepare(x, w, norm, gated, residual, gather, combine, *options)
     sizes, groups = _int32("group_sizes", group_sizes), operands["w"].shape[0]
     if sizes.shape != (groups,):
         raise ValueError(f"group_sizes must have shape ({groups},), one for each expert, got {sizes.shape}.")
-    results = apply_product(operation, operands | {"group_sizes": sizes})
+    results = apply_adapted(operation, operands | {"group_sizes": sizes}, adapters)
     return tuple(results) if forms.is_several(w) and not gated else results[0]
 
 

@@ -11,9 +11,11 @@ from jax.sharding import PartitionSpec
 
 from jax_nvfp4._format.array import NVFP4Array, check_array
 from jax_nvfp4._format.partition_spec import mesh_axes, shard_count
+from jax_nvfp4._ops.adapted import AddTerm, MayBeAdapted
 from jax_nvfp4._ops.dequantize import dequantize
+from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._swap.layout import Layout
-from jax_nvfp4._swap.lora.factors import LoRA, low_rank_update, plus
+from jax_nvfp4._swap.lora.factors import LoRA, low_rank, low_rank_update, plus
 from jax_nvfp4._swap.reshaping import explicit_spec, resharded
 
 _STATIC = {"static": True}
@@ -21,7 +23,7 @@ _STATIC = {"static": True}
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class PackedWeight:
+class PackedWeight(MayBeAdapted):
     """A weight of any rank in NVFP4, such as attention's `[D, heads, head_dim]`.
 
     Attributes:
@@ -37,6 +39,8 @@ class PackedWeight:
     quantize_x: bool | str = dataclasses.field(default=False, metadata=_STATIC)
     explicit_spec: tuple[Any, ...] | None = dataclasses.field(default=None, metadata=_STATIC)
     lora: LoRA | None = None
+
+    __array_ufunc__ = None  # Makes NumPy leave `x @ w` to `__rmatmul__`.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,6 +63,28 @@ class PackedWeight:
     def nbytes(self) -> int:
         """The bytes that the leaves take."""
         return self.matrices.nbytes
+
+    @property
+    def T(self) -> "PackedWeight":
+        """Swaps the last two axes, as `NVFP4Array.T` does, for a weight that is matrices with one K."""
+        if not _is_matrix(self.layout):
+            raise ValueError(f"Only matrices have a transpose, and this is {self!r}.")
+        layout = Layout(self.layout.shape[::-1], (1 - self.layout.contracting[0],))
+        return dataclasses.replace(
+            self, layout=layout, explicit_spec=self.explicit_spec and self.explicit_spec[::-1]
+        )
+
+    def separated(self) -> tuple[Any, AddTerm | None]:
+        if self.lora is None or self.quantize_x or not _is_matrix(self.layout):
+            return self, None
+        _check_lora("w", self.lora, self.matrices.shape)
+        factors = self.lora.scaled()
+        return _as_array(self.matrices, self.layout), lambda y, x, sizes: plus(
+            y, low_rank, x, *factors, sizes
+        )
+
+    def __rmatmul__(self, x: Any) -> jax.Array:
+        return matmul(x, self)
 
     def __repr__(self) -> str:
         return f"PackedWeight({self.matrices!r}, {self.layout})"
@@ -102,9 +128,15 @@ def packed_like(dense: Any, matrices: NVFP4Array, layout: Layout) -> PackedWeigh
     weight, spec = PackedWeight(matrices, layout), explicit_spec(dense)
     if any(spec) and spec != tuple(dense_type(weight).sharding.spec):
         return dataclasses.replace(weight, explicit_spec=spec[-layout.ndim :])
-    if len(layout.shape) == 2 and len(layout.contracting) == 1 and not layout.batch and not layout.splits:
-        return matrices if layout.contracting == (1,) else matrices.T
-    return weight
+    return _as_array(matrices, layout) if _is_matrix(layout) else weight
+
+
+def _is_matrix(layout: Layout) -> bool:
+    return len(layout.shape) == 2 and len(layout.contracting) == 1 and not layout.batch and not layout.splits
+
+
+def _as_array(matrices: NVFP4Array, layout: Layout) -> NVFP4Array:
+    return matrices if layout.contracting == (1,) else matrices.T
 
 
 def with_layout(name: str, weight: PackedWeight | NVFP4Array) -> PackedWeight:

@@ -101,6 +101,38 @@ def test_results_and_gradients_are_those_of_the_dense_sums(fn, shapes, options):
         assert_close(*run_unoptimized(lambda *args: results_and_gradients(fn, *args), packed, adapters, X))
 
 
+def test_the_fused_operations_take_adapted_weights():
+    def weight(*shape):
+        return dataclasses.replace(oracle.random_weight(*shape), dtype=oracle.F32)
+
+    # "up" is two layers, each [N, K] as a checkpoint has it.
+    packed = {"gate": weight(D, D), "up": weight(2, D, D).T, "experts": weight(3, D, D)}
+    types = jax.eval_shape(lambda: nvfp4.init_lora(packed, 2, alpha=3, key=jax.random.key(0), exclude="gate"))
+    adapters = jax.tree.map(lambda leaf: normal(*leaf.shape) / 8, types)
+    norm, order = nvfp4.RMSNorm(normal(D)), np.int32([4, 0, 5, 2, 2, 1])
+
+    def fused(adapters):
+        p = nvfp4.apply_lora(packed, adapters)
+
+        def layer(x, up):
+            return nvfp4.matmul(x, (p["gate"], up.T), norm=norm, gated="silu", residual=x), x @ up.T
+
+        x, each = lax.scan(layer, X, p["up"])
+        return nvfp4.ragged_dot(x, p["experts"], SIZES, gather=order, residual=each[1])
+
+    def plain(adapters):
+        p, x = dense_sums(packed, adapters), X
+        for up in p["up"]:
+            x, last = x + jax.nn.silu(norm(x) @ p["gate"]) * (norm(x) @ up.T), x @ up.T
+        return lax.ragged_dot(x[order], p["experts"], SIZES) + last
+
+    def both(adapters):
+        return [(y, pullback(X)) for y, pullback in (jax.vjp(f, adapters) for f in (fused, plain))]
+
+    with jax.default_matmul_precision("highest"):
+        assert_close(*run_unoptimized(both, adapters))
+
+
 @jax.custom_vjp
 def custom(x, w):
     return x @ w
