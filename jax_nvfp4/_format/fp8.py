@@ -23,9 +23,14 @@ def round_to_e4m3(a: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(a) < 2.0**-6, jnp.round(a * 512) / 512, lax.reduce_precision(a, 8, 3))
 
 
+def _widened(x: jax.Array) -> jax.Array:
+    """`x` in float32. XLA may skip the rounding that made it, which would tip some values over a tie."""
+    return lax.optimization_barrier(x).astype(jnp.float32)
+
+
 def row_scales(x: jax.Array, mesh_axes: tuple[str, ...] = ()) -> jax.Array:
     """Each row's scale, or NaN if the row is not finite. `mesh_axes` are those that split K."""
-    largest = largest_magnitude(x, -1, mesh_axes)
+    largest = largest_magnitude(_widened(x), -1, mesh_axes)
     scales = jnp.maximum(divide(largest, _LARGEST), np.finfo(np.float32).tiny)
     return jnp.where(jnp.isfinite(largest), scales, jnp.nan)
 
@@ -33,7 +38,7 @@ def row_scales(x: jax.Array, mesh_axes: tuple[str, ...] = ()) -> jax.Array:
 def round_rows(x: jax.Array, scales: jax.Array) -> jax.Array:
     """`x` `[M, K]` in units of its `scales`, rounded. bfloat16 holds that exactly."""
     factors = divide(jnp.ones_like(scales), scales)
-    return round_to_e4m3(x.astype(jnp.float32) * factors[:, None]).astype(jnp.bfloat16)
+    return round_to_e4m3(_widened(x) * factors[:, None]).astype(jnp.bfloat16)
 
 
 def round_weight(unscaled: jax.Array) -> jax.Array:

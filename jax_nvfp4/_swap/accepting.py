@@ -1,5 +1,6 @@
 """`accept_packed`."""
 
+import dataclasses
 import functools
 import warnings
 import weakref
@@ -8,6 +9,8 @@ from typing import Any
 
 import jax
 
+from jax_nvfp4._format.validation import check_option
+from jax_nvfp4._ops.forms import QUANTIZE_X
 from jax_nvfp4._swap import arguments
 from jax_nvfp4._swap.arguments import Static
 from jax_nvfp4._swap.packed import is_packed, with_layout
@@ -17,7 +20,7 @@ from jax_nvfp4._swap.rewrite.functions import dense_types, rewrite
 _compiled: dict[int, Callable[..., Any]] = {}
 
 
-def accept_packed(fn: Callable[..., Any]) -> Callable[..., Any]:
+def accept_packed(fn: Callable[..., Any], *, quantize_x: bool | str = False) -> Callable[..., Any]:
     """Returns `fn`, taking packed weights anywhere in its arguments.
 
     The weights are those of `quantize_params`, or plain `NVFP4Array`s. `fn` sees dense arrays, and the result
@@ -26,11 +29,14 @@ def accept_packed(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     `fn` is traced and compiled as by `jax.jit`. Arguments that are not arrays, such as Python numbers and
     strings, reach it as they are, and each new value traces it again.
+
+    `quantize_x` is as for `matmul`, and applies to every product with a packed weight.
     """
     if not callable(fn):
         raise TypeError(f"accept_packed takes a function, got {type(fn).__name__}.")
+    check_option("quantize_x", quantize_x, QUANTIZE_X)
     if not jax.tree_util.all_leaves([fn]):  # A model that holds its own weights, as in Equinox.
-        return functools.partial(accept_packed(_call), fn)
+        return functools.partial(accept_packed(_call, quantize_x=quantize_x), fn)
     compiled, warned = _compile(fn), set()
 
     @functools.wraps(fn, updated=())
@@ -38,7 +44,7 @@ def accept_packed(fn: Callable[..., Any]) -> Callable[..., Any]:
         arrays, static = arguments.split((args, kwargs), is_packed)
         if not any(map(is_packed, arrays)):
             return fn(*args, **kwargs)
-        results, rest, expanded = compiled(static, arrays)
+        results, rest, expanded = compiled(static, quantize_x, arrays)
         for name, operation in expanded.filled(()).items():
             if name not in warned:
                 warned.add(name)
@@ -69,16 +75,18 @@ def _compile(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _jit(get_fn: Callable[[], Any], fn: Any) -> Callable[..., Any]:
-    def run(static: Static, arrays: list[Any]) -> tuple[list[Any], Static, Static]:
+    def run(static: Static, quantize_x: bool | str, arrays: list[Any]) -> tuple[list[Any], Static, Static]:
         paths = arguments.array_paths(static.filled(arrays), is_packed)
         names = {i: _name(path) for i, path in enumerate(paths) if is_packed(arrays[i])}
         weights = {i: with_layout(name, arrays[i]) for i, name in names.items()}
+        if quantize_x:
+            weights = {i: dataclasses.replace(weight, quantize_x=quantize_x) for i, weight in weights.items()}
         jaxpr, rest = arguments.trace(get_fn(), static, dense_types(arrays))
         results, expanded = rewrite(jaxpr, arrays, weights)
         return results, rest, arguments.split({names[i]: operation for i, operation in expanded.items()})[1]
 
     run.__name__ = run.__qualname__ = getattr(fn, "__name__", "accept_packed")
-    return jax.jit(run, static_argnums=0, inline=True)
+    return jax.jit(run, static_argnums=(0, 1), inline=True)
 
 
 def _name(path: Sequence[Any]) -> str:

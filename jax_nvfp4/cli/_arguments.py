@@ -3,12 +3,14 @@
 import argparse
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from jax_nvfp4._format.specification import METHODS
 from jax_nvfp4._format.validation import FLOAT_DTYPES
 from jax_nvfp4.checkpoint._write import FORMATS
 
 DEFAULT_WINDOW = 512
+QUANTIZE_X: dict[str, Any] = {"fp8": "fp8", "nvfp4": True}  # As `quantize_x` has them.
 _MODEL = "a folder, or a Hugging Face name such as HuggingFaceTB/SmolLM2-135M-Instruct[@revision]"
 _ADAPTER = "a LoRA adapter in PEFT's format: a folder or a Hugging Face name"
 _DTYPES = [dtype.name for dtype in FLOAT_DTYPES]
@@ -25,6 +27,14 @@ def _gigabytes(text: str) -> int:
         return _count(str(round(float(text) * 10**9)))
     except (ValueError, OverflowError, argparse.ArgumentTypeError):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of gigabytes") from None
+
+
+def _add_quantize_x(add: Callable[..., object]) -> None:
+    add(
+        "--quantize-x",
+        choices=tuple(QUANTIZE_X),
+        help="round the NVFP4 layers' inputs; fp8 reads prompts faster on Hopper",
+    )
 
 
 def _add_generation_options(add: Callable[..., object]) -> None:
@@ -47,6 +57,7 @@ def _add_generation_options(add: Callable[..., object]) -> None:
     add("--dtype", choices=_DTYPES, help="of activations; default: the model's")
     add("--method", choices=METHODS, default="mse", help="how to swap a dense model; default: %(default)s")
     add("--no-swap", action="store_true", help="run a dense model as it is, for comparison")
+    _add_quantize_x(add)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -95,6 +106,7 @@ def parser() -> argparse.ArgumentParser:
     add("--window", type=_count, metavar="TOKENS", help=f"default: {DEFAULT_WINDOW}, or the context if less")
     add("--max-windows", type=_count, metavar="N", help="read only the first N windows")
     add("--dtype", choices=_DTYPES, help="default: float32 on a CPU, elsewhere the model's")
+    _add_quantize_x(add)
 
     add = command("info", "show versions, devices, and the kernels that they run").add_argument
     add("--check", action="store_true", help="also run each kernel against the specification")

@@ -64,6 +64,7 @@ def _kernels(model: models.Decoder, tokens: int) -> str:
         rows = 1 if path[0] == "lm_head" else tokens
         if param.weight.ndim == 3 and model.config.mixture is not None:
             rows *= model.config.mixture.experts_per_token
-        choice = explain(jax.ShapeDtypeStruct((rows, param.layout.k), model.dtype), param.weight.T)
+        x = jax.ShapeDtypeStruct((rows, param.layout.k), model.dtype)
+        choice = explain(x, param.weight.T, quantize_x=param.x_rounding)
         reasons[choice.implementation] = choice.reason
     return "; ".join(f"{name} ({reason})" for name, reason in reasons.items()) or "XLA's dense dot"

@@ -8,6 +8,7 @@ import jax
 
 from jax_nvfp4 import models
 from jax_nvfp4.cli._arguments import DEFAULT_WINDOW
+from jax_nvfp4.cli._setup import quantize_x
 from jax_nvfp4.models._perplexity import windows_of
 from jax_nvfp4.models._tokenizer import read_pieces
 
@@ -25,6 +26,7 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError(f"{options.text} holds {len(tokens)} tokens, and a prediction needs 2")
     dtype = options.dtype or ("float32" if jax.default_backend() == "cpu" else None)
     model = models.load(options.model, adapter=options.adapter, dtype=dtype)
+    quantize_x(model, options)
     reference = None if options.reference is None else models.load(options.reference, dtype=dtype)
     context = min(decoder.config.context_length for decoder in (model, reference) if decoder is not None)
     if options.window is not None and options.window > context:

@@ -13,9 +13,10 @@ from jax_nvfp4._progress import progress_callback
 from jax_nvfp4._swap.report import format_bytes, tree_bytes
 from jax_nvfp4.checkpoint import CheckpointError
 from jax_nvfp4.checkpoint._folder import GENERATION_CONFIG, locate, read_json
+from jax_nvfp4.cli._arguments import QUANTIZE_X
 from jax_nvfp4.models._fields import Fields
 from jax_nvfp4.models._sampling import Sampling
-from jax_nvfp4.nnx import PackedParam, quantize_model
+from jax_nvfp4.nnx import PackedParam, configure, quantize_model
 
 _TRUNCATIONS = ("top_k", "top_p", "min_p")
 # Settings of a generation config that would change the answer, with the values at which they do not.
@@ -85,8 +86,23 @@ def packed_params(model: models.Decoder) -> list[tuple[tuple[object, ...], Packe
     return [(path, module) for path, module in nnx.iter_modules(model) if isinstance(module, PackedParam)]
 
 
+def quantize_x(model: models.Decoder, options: argparse.Namespace) -> None:
+    """Applies --quantize-x."""
+    if options.quantize_x is None:
+        return
+    if not packed_params(model):
+        raise ValueError(f"--quantize-x is for NVFP4 layers, and {options.model} runs with none")
+    configure(model, quantize_x=QUANTIZE_X[options.quantize_x])
+
+
 def swap(model: models.Decoder, options: argparse.Namespace) -> str:
-    """Swaps a dense model, and says what the weights take."""
+    """Swaps a dense model, applies --quantize-x, and says what the weights take."""
+    sizes = _swap(model, options)
+    quantize_x(model, options)
+    return sizes
+
+
+def _swap(model: models.Decoder, options: argparse.Namespace) -> str:
     before = tree_bytes(nnx.state(model))
     if packed := [param for _, param in packed_params(model)]:
         dense = before + sum(param.weight.size * model.dtype.itemsize - tree_bytes(param) for param in packed)

@@ -8,6 +8,7 @@ from flax import linen as nn
 
 from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._format.validation import check_option
+from jax_nvfp4._ops.forms import QUANTIZE_X
 from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._swap.conversion import LEAVES, pack
 from jax_nvfp4._swap.layout import Layout
@@ -20,7 +21,7 @@ class Dense(nn.Module):
 
     Attributes:
         method: How `init` quantizes the weight: "mse" or "absmax".
-        quantize_x: Whether each input row is quantized too.
+        quantize_x: As for `jax_nvfp4.matmul`.
     """
 
     features: int
@@ -30,11 +31,11 @@ class Dense(nn.Module):
     kernel_init: Any = nn.linear.default_kernel_init
     bias_init: Any = nn.initializers.zeros_init()
     method: str = "mse"
-    quantize_x: bool = False
+    quantize_x: bool | str = False
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        check_option("quantize_x", self.quantize_x, (False, True))
+        check_option("quantize_x", self.quantize_x, QUANTIZE_X)
         if self.has_variable("params", "kernel"):
             raise ValueError(
                 f"An NVFP4 Dense reads its weight from {COLLECTION!r}, but 'params' holds a kernel for it."

@@ -54,7 +54,7 @@ class Swap:
         box = dense.replace_boxed(None) if isinstance(dense, meta.AxisMetadata) else None
         return cls(layout, weight.dtype, narrowed, spec, None, box)
 
-    def as_param(self, leaves: list[Any], quantize_x: bool) -> Any:
+    def as_param(self, leaves: list[Any], quantize_x: bool | str) -> Any:
         """Returns what takes the dense weight's place in `params`, boxed as that was."""
         matrices = NVFP4Array(*map(value_of, leaves), dtype=self.dtype)
         weight = PackedWeight(matrices, self.layout, quantize_x, self.explicit_spec)
@@ -69,7 +69,7 @@ class Plan:
 
     swaps: Mapping[Path, Swap]
     method: str
-    quantize_x: bool
+    quantize_x: bool | str
 
     def pack(self, variables: Any) -> Any:
         """Returns the variables with each of the plan's weights that is still dense packed."""

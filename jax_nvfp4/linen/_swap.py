@@ -13,6 +13,7 @@ from flax.core import meta
 
 from jax_nvfp4._format.specification import METHODS
 from jax_nvfp4._format.validation import FLOAT_DTYPES, check_option
+from jax_nvfp4._ops.forms import QUANTIZE_X
 from jax_nvfp4._swap.calibration.batches import as_arguments, collect
 from jax_nvfp4._swap.calibration.functions import calibrate
 from jax_nvfp4._swap.modes import default_modes
@@ -39,7 +40,7 @@ def quantize_model(
     method: str = "mse",
     calibration: Iterable[Any] | None = None,
     calibration_memory: int = 4 * 2**30,
-    quantize_x: bool = False,
+    quantize_x: bool | str = False,
     apply_method: Any = None,
     **example_kwargs: Any,
 ) -> tuple[Any, Any]:
@@ -55,7 +56,7 @@ def quantize_model(
         method: "mse" or "absmax". With `calibration`, it serves the weights that got too little data.
         calibration: Tuples like `example_args`, or single arguments. Turns on GPTQ.
         calibration_memory: The bytes of activations that calibration may hold, and those of statistics.
-        quantize_x: Whether each input row is quantized too.
+        quantize_x: As for `jax_nvfp4.matmul`.
         apply_method: The `method` of that `apply`.
 
     Returns:
@@ -70,7 +71,7 @@ def quantize_model(
     if not isinstance(variables, Mapping) or "params" not in variables:
         raise ValueError("variables must be all that `init` returned, with its 'params' collection.")
     check_option("method", method, METHODS)
-    check_option("quantize_x", quantize_x, (False, True))
+    check_option("quantize_x", quantize_x, QUANTIZE_X)
     batches = [] if calibration is None else collect(calibration, calibration_memory)
     batches = [as_arguments(batch, example_args) for batch in batches]
 

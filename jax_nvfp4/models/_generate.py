@@ -6,11 +6,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._decoder import Cache, Decoder
 from jax_nvfp4.models._programs import NOT_FINITE, Request, programs_of, steps_per_call
 from jax_nvfp4.models._sampling import Sampling, check_integer
+from jax_nvfp4.nnx._param import QuantizeX
+from jax_nvfp4.nnx._weights import configure
 
 Prompts = Sequence[int] | Sequence[Sequence[int]] | np.ndarray | jax.Array
 # From the prompts and their room for new tokens, makes a request and the cache that it continues.
@@ -29,6 +32,7 @@ def stream(
     repetition_penalty: float = 1.0,
     seed: int = 0,
     stop_tokens: Collection[int] | None = None,
+    quantize_x: QuantizeX | None = None,
 ) -> Iterator[np.ndarray]:
     """Yields each step's tokens as they are made: int32 `[B]`, or `[]` for a single prompt.
 
@@ -45,11 +49,15 @@ def stream(
         seed: Seeds the sampling.
         stop_tokens: A sequence ends with one of these, by default the model's. It then repeats that token
             until all have ended.
+        quantize_x: For this call, in place of the model's own setting. See `jax_nvfp4.nnx.configure`.
 
     Raises:
         FloatingPointError: The model's logits are not finite.
     """
     sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, seed)
+    if quantize_x is not None:
+        model = nnx.clone(model)  # It shares the arrays.
+        configure(model, quantize_x=quantize_x)
 
     def prepare(rows: list[np.ndarray], room: int) -> tuple[Request, None]:
         return Request.of(rows, room, sampling, model.config), None

@@ -9,7 +9,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from jax_nvfp4._format.array import BLOCK_SIZE
-from jax_nvfp4._format.validation import float_dtype
+from jax_nvfp4._format.validation import check_option, float_dtype
 from jax_nvfp4.checkpoint import CheckpointError
 from jax_nvfp4.checkpoint._folder import CONFIG, GENERATION_CONFIG, Location, read_json
 from jax_nvfp4.checkpoint._origin import Origin
@@ -24,6 +24,8 @@ from jax_nvfp4.models._fill import fill_from
 from jax_nvfp4.models._fp8 import tile_k_of
 from jax_nvfp4.models._merged import note_base_scales, read_base_scales
 from jax_nvfp4.models._slots import Slot, Source, slots_of
+from jax_nvfp4.nnx._param import QUANTIZE_X, QuantizeX
+from jax_nvfp4.nnx._weights import configure
 
 
 def load(
@@ -34,6 +36,7 @@ def load(
     fuse: bool | None = None,
     mesh: Mesh | None = None,
     keep_fp8: bool = True,
+    quantize_x: QuantizeX = False,
     progress: bool = True,
 ) -> Decoder:
     """Loads a language model of a supported family, with its layers as stored: dense, FP8 or NVFP4.
@@ -47,23 +50,29 @@ def load(
             By default they do, except on a mesh, where splitting their result would need communication.
         mesh: Shards the weights for tensor parallelism over this mesh's last axis, as an Auto axis.
         keep_fp8: Whether FP8 layers stay in 8 bits, and frozen. Otherwise they become dense layers.
+        quantize_x: How the NVFP4 layers take their input, as for `jax_nvfp4.nnx.configure`. On Hopper,
+            "fp8" reads long prompts faster.
         progress: Whether to show a progress bar.
 
     Raises:
         CheckpointError: A file is damaged, or asks for something that is not implemented, or the adapter
             was made for another model.
     """
+    check_option("quantize_x", quantize_x, QUANTIZE_X)
     checkpoint = Checkpoint(path_or_repo, experts_apart=True)
     dtype = None if dtype is None else float_dtype("dtype", dtype)
     if adapter is None:
-        return load_from(checkpoint, dtype, fuse, mesh, keep_fp8, progress)
-    opened = Adapter.open(adapter, checkpoint, read_config(checkpoint))
-    model = load_from(opened.apply(checkpoint, merge=False), dtype, fuse, mesh, keep_fp8, progress)
-    model.config = dataclasses.replace(
-        model.config, fingerprint=opened.config.fingerprint, adapter_tensors=tuple(opened.replacements)
-    )
-    with jax.transfer_guard_host_to_device("allow"):
-        opened.attach_to(slots_of_decoder(model))
+        model = load_from(checkpoint, dtype, fuse, mesh, keep_fp8, progress)
+    else:
+        opened = Adapter.open(adapter, checkpoint, read_config(checkpoint))
+        model = load_from(opened.apply(checkpoint, merge=False), dtype, fuse, mesh, keep_fp8, progress)
+        model.config = dataclasses.replace(
+            model.config, fingerprint=opened.config.fingerprint, adapter_tensors=tuple(opened.replacements)
+        )
+        with jax.transfer_guard_host_to_device("allow"):
+            opened.attach_to(slots_of_decoder(model))
+    if quantize_x:
+        configure(model, quantize_x=quantize_x)
     return model
 
 

@@ -32,8 +32,8 @@ from jax_nvfp4.nnx._placement import (
     param_like,
 )
 
-QuantizeX = bool | Literal["static"]
-QUANTIZE_X = (False, True, "static")
+QuantizeX = bool | Literal["static", "fp8"]
+QUANTIZE_X = (False, True, "static", "fp8")
 
 
 class SwappedParam(nnx.Module):
@@ -215,14 +215,14 @@ class PackedParam(SwappedParam):
             self.swizzled_scales, self.swizzled_for = Packed(weight.swizzled_scales), weight.swizzled_for
 
     def multiply(self, x: jax.Array, bias: jax.Array | None, out_dtype: Any = None) -> jax.Array:
-        one = functools.partial(_products.multiply, bool(self.quantize_x), out_dtype)
+        one = functools.partial(_products.multiply, self.x_rounding, out_dtype)
         return over_stack(one, len(self.layout.batch))(
             x, bias, self._unstacked(), *self._input_scales(), self.lora
         )
 
     def multiply_groups(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
         return _products.multiply_groups(
-            bool(self.quantize_x), x, group_sizes, self._unstacked(), *self._input_scales(), self.lora
+            self.x_rounding, x, group_sizes, self._unstacked(), *self._input_scales(), self.lora
         )
 
     def rows(self, indices: jax.Array, dtype: Any) -> jax.Array:
@@ -241,6 +241,11 @@ class PackedParam(SwappedParam):
         if lora := self.lora:
             matrices += low_rank_update(*lora.scaled())
         return self.layout.unfold(matrices.astype(self.dtype))
+
+    @property
+    def x_rounding(self) -> bool | str:
+        """`quantize_x` as `matmul` takes it."""
+        return self.quantize_x == "static" or self.quantize_x
 
     def _input_scales(self) -> tuple[jax.Array | None, jax.Array | None]:
         """Returns the static `input_scale` if it is in use, and `pre_quant_scale`."""

@@ -18,7 +18,7 @@ from jax_nvfp4._swap.lora.factors import LoRA, low_rank, plus
 
 @jax.jit(static_argnums=(0, 1), inline=True)
 def multiply(
-    quantize_x: bool,
+    quantize_x: bool | str,
     out_dtype: Any,
     x: jax.Array,
     bias: jax.Array | None,
@@ -40,7 +40,7 @@ def multiply(
 
 @jax.jit(static_argnums=0, inline=True)
 def multiply_groups(
-    quantize_x: bool,
+    quantize_x: bool | str,
     x: jax.Array,
     group_sizes: jax.Array,
     weight: NVFP4Array,
@@ -52,11 +52,9 @@ def multiply_groups(
         return None if values is None else jnp.repeat(values, group_sizes, 0, total_repeat_length=len(x))
 
     rows = x if pre_quant_scale is None else _scaled(x, per_row(pre_quant_scale))
-    if quantize_x:
-        rows = fake_quantize(
-            rows, axis=-1, method="absmax", scale=per_row(input_scale), per_row=input_scale is None
-        )
-    y = ragged_dot(rows, weight.T, group_sizes)
+    if input_scale is not None:  # Each expert has its own, and `ragged_dot` takes one for all.
+        rows, quantize_x = fake_quantize(rows, axis=-1, method="absmax", scale=per_row(input_scale)), False
+    y = ragged_dot(rows, weight.T, group_sizes, quantize_x=quantize_x)
     return y if lora is None else plus(y, low_rank, x, *lora.scaled(), group_sizes)
 
 

@@ -98,7 +98,7 @@ def configure(
     Args:
         model: A swapped model, or one layer.
         quantize_x: `True` quantizes each input row under its own scale, and `"static"` under the layer's
-            `input_scale`.
+            `input_scale`. `"fp8"` multiplies in FP8, as for `jax_nvfp4.matmul`.
         prepack: Whether to keep a second copy of the block scales in the layout that SM120 reads.
         include, exclude: As for `quantize_model`.
     """

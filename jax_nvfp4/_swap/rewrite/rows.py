@@ -44,7 +44,9 @@ class PackedRows:
         return over_stack(product, self.array.ndim - 2)(x, self.array.T, bias)
 
     def ragged_dot(self, x: jax.Array, group_sizes: jax.Array, dtype: np.dtype) -> jax.Array:
-        return ragged_dot(x, self.array.T, group_sizes, preferred_element_type=dtype)
+        return ragged_dot(
+            x, self.array.T, group_sizes, quantize_x=self.quantize_x, preferred_element_type=dtype
+        )
 
     def dequantize(self) -> jax.Array:
         return dequantize(self.array)
