@@ -56,12 +56,16 @@ class ScaledMatmulBackend(Backend):
         group_sizes: jax.Array | None = None,
     ) -> jax.Array:
         x = self.packed_rows(x, input_scale)
-        values = (
+        x_values, w_values = (
             lax.bitcast_convert_type(a.codes, jnp.float4_e2m1fn).reshape(1, -1, problem.k) for a in (x, w)
         )
-        scales = (lax.bitcast_convert_type(a.block_scales, jnp.float8_e4m3fn)[None] for a in (x, w))
+        x_scales, w_scales = (
+            lax.bitcast_convert_type(a.block_scales, jnp.float8_e4m3fn)[None] for a in (x, w)
+        )
         # It takes no second-level scales, so the sums come back in float32.
-        (sums,) = jax.nn.scaled_matmul(*values, *scales, preferred_element_type=jnp.float32)
+        (sums,) = jax.nn.scaled_matmul(
+            x_values, w_values, x_scales, w_scales, preferred_element_type=jnp.float32
+        )
         sums = sums * w.to_packed()[2][None] * x.to_packed()[2][:, None]
         return apply_epilogue(epilogue, sums, problem.out_dtype)
 

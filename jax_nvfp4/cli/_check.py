@@ -73,7 +73,7 @@ def _comparisons(names: list[str]) -> Iterator[tuple[str, Callable[[], float], f
     for name, backend in table.BACKENDS.items():
         if name not in names:
             continue
-        options = {"quantize_x": backend.quantize_x[0]}
+        options: dict[str, Any] = {"quantize_x": backend.quantize_x[0]}
         tolerance = _FP8_TOLERANCE if options["quantize_x"] == "fp8" else _BF16_TOLERANCE
         product = functools.partial(products, **options)
         yield f"matmul ({name})", functools.partial(_product_error, product, name, x, w, bias), tolerance
