@@ -1,32 +1,31 @@
-"""A whole decoder shaped like Llama-3.1-8B, in bf16 and in NVFP4: tokens per second, prefill and memory.
+"""Whole decoders with random weights and a dense head: tokens per second, the first token's time, and memory.
 
-Both are `jax_nvfp4.models.Decoder` with the same random weights, the same fusions and a dense head. The rate
-is the host's clock around `models.stream`, so it holds everything that a user waits for. The step is also
-timed alone, and for bf16 a second time with cuBLAS in place of XLA's own choice of GEMM; the speed-up
-is over the better of the two.
+Times are the host's clock around `models.stream` with its default settings, so they hold everything that a
+user waits for. The NVFP4 model comes from `models.load`. The bf16 one has the same attention and loop.
+"fp8" is the NVFP4 model with `quantize_x="fp8"`.
+
+Each model loads and compiles in a process of its own, all at once. Then they are timed one after another.
 """
 
 import argparse
 import dataclasses
-import functools
+import multiprocessing
+import os
 import statistics
+import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from benchmarks import results, timing
+from benchmarks import checkpoints, results
 from jax_nvfp4 import models
 from jax_nvfp4.checkpoint._folder import read_json
-from jax_nvfp4.models._programs import Request, programs_of, steps_per_call
-from jax_nvfp4.models._sampling import Sampling
-from jax_nvfp4.nnx import quantize_model
+from jax_nvfp4.models._programs import Request, State, programs_of, steps_per_call
+from jax_nvfp4.nnx import configure
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -40,108 +39,158 @@ LLAMA_8B = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 500000.0,
 }
-REPEATS = 3
+QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1e6,
+}
+NEW_TOKENS = 101
+_MOST_REPEATS, _ENOUGH_SECONDS = 5, 2.0
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _random_weight(seed: int, shape: tuple[int, ...]) -> jax.Array:
-    if len(shape) == 1:
-        return jnp.ones(shape, jnp.bfloat16)
-    return jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16) * shape[0] ** -0.5
+def _loaded(config: Mapping[str, Any]) -> models.Decoder:
+    with tempfile.TemporaryDirectory() as parent:
+        checkpoints.write_nvfp4(Path(parent) / "model", config)
+        return models.load(Path(parent) / "model", progress=False)
 
 
-def _random_decoder(config: models.Config) -> models.Decoder:
-    graph, state = nnx.split(nnx.eval_shape(lambda: models.Decoder(config, rngs=nnx.Rngs(0))))
-    leaves, structure = jax.tree.flatten(state)
-    weights = [_random_weight(seed, leaf.shape) for seed, leaf in enumerate(leaves)]
-    return nnx.merge(graph, jax.tree.unflatten(structure, weights))
+def _with_fp8_activations(config: Mapping[str, Any]) -> models.Decoder:
+    configure(model := _loaded(config), quantize_x="fp8")
+    return model
 
 
-@dataclasses.dataclass
-class _Contender:
-    """A model, and its programs as they compile in the background."""
-
-    model: models.Decoder
-    prompt: np.ndarray
-    new_tokens: int
-    pool: ThreadPoolExecutor
-    also_cublas: bool = False
-
-    def __post_init__(self) -> None:
-        programs, self.weights = programs_of(self.model)
-        request = Request.of([self.prompt], self.new_tokens, Sampling(), self.model.config)
-        self.inputs = self.weights, jax.device_put(request), None
-        prefill = programs.prefill.lower(*self.inputs)
-        self.prefill = self.pool.submit(prefill.compile)
-        step = programs.advance.lower(self.weights, prefill.out_info[0], True)
-        self.steps = {"default": self.pool.submit(step.compile)}
-        if self.also_cublas:
-            self.steps["cublas"] = self.pool.submit(step.compile, timing.CUBLAS)
-
-    def tokens_per_second(self) -> float:
-        steps = models.stream(self.model, self.prompt, self.new_tokens, stop_tokens=())
-        times = [time.perf_counter() for _ in steps]
-        first = steps_per_call()  # Tokens arrive in groups, so the clock starts at the end of one.
-        return (len(times) - 1 - first) / (times[-1] - times[first])
-
-    def step_us(self, step: Any) -> float:
-        state, _ = self.prefill.result()(*self.inputs)
-
-        def run() -> jax.Array:
-            nonlocal state
-            state, tokens = step(self.weights, state)
-            return tokens
-
-        return round(timing.host_time(run, repeats=3, runs=6).us / steps_per_call(), 1)
-
-    def measure(self) -> dict[str, Any]:
-        prefill, weights = self.prefill.result(), sum(weight.nbytes for weight in self.weights)
-        needs = (program.result().memory_analysis() for program in (self.prefill, self.steps["default"]))
-        working = max(need.output_size_in_bytes + need.temp_size_in_bytes for need in needs)
-        rates = [self.tokens_per_second() for _ in range(REPEATS + 1)][1:]
-        return {
-            "tokens_per_second": round(statistics.median(rates), 1),
-            "step_us": {name: self.step_us(step.result()) for name, step in self.steps.items()},
-            "prefill_ms": round(timing.device_time(lambda: prefill(*self.inputs)).us / 1e3, 2),
-            "weight_bytes": weights,
-            "memory_bytes": weights + working,
-        }
+PEERS: dict[str, Callable[[Mapping[str, Any]], models.Decoder]] = {
+    "nvfp4": _loaded,
+    "fp8": _with_fp8_activations,
+    "bf16": checkpoints.dense,
+}
 
 
-def decoder(config: models.Config, context: int, new_tokens: int) -> Iterator[dict[str, Any]]:
-    prompt = np.random.default_rng(0).integers(config.vocab_size, size=context)
-    with ThreadPoolExecutor(5) as pool:
-        dense = _random_decoder(config)
-        contenders = {"bf16": _Contender(dense, prompt, new_tokens, pool, jax.default_backend() == "gpu")}
-        swapped = nnx.clone(dense)
-        quantize_model(swapped, include="layers")
-        contenders["nvfp4"] = _Contender(swapped, prompt, new_tokens, pool)
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """A model of one shape and form, and the (batch, context) pairs that it is timed at."""
 
-    rows = {}
-    for name, contender in contenders.items():
-        rows[name] = contender.measure()
-        yield {"peer": name, "context": context, "new_tokens": new_tokens, **rows[name]}
-    ours, theirs = rows["nvfp4"], rows["bf16"]
-    steps = theirs["step_us"]
-    best_rate = theirs["tokens_per_second"] * steps["default"] / min(steps.values())
-    yield {
-        "peer": "nvfp4 over bf16",
-        "speed": round(ours["tokens_per_second"] / best_rate, 3),
-        "prefill_speed": round(theirs["prefill_ms"] / ours["prefill_ms"], 3),
-        "memory": round(ours["memory_bytes"] / theirs["memory_bytes"], 3),
-    }
+    model: str
+    peer: str
+    config: Mapping[str, Any]
+    sizes: tuple[tuple[int, int], ...]
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+CONTENDERS = [
+    *(
+        Contender("Llama-3.1-8B", peer, LLAMA_8B, ((1, 512), (1, 16384), (16, 512), (32, 4096)))
+        for peer in ("nvfp4", "bf16")
+    ),
+    Contender("Llama-3.1-8B", "fp8", LLAMA_8B, ((1, 512), (1, 16384))),
+    Contender("Qwen3-30B-A3B, 12 layers", "nvfp4", QWEN3_30B_A3B, ((1, 512), (16, 512))),
+]
+
+
+class Session:
+    """A contender's model, with its programs compiled."""
+
+    def __init__(self, contender: Contender) -> None:
+        self.contender, self.model = contender, PEERS[contender.peer](contender.config)
+        random, vocabulary = np.random.default_rng(0), self.model.config.vocab_size
+        self.prompts = [random.integers(vocabulary, size=size) for size in contender.sizes]
+        programs, weights = programs_of(self.model)
+        self.weight_bytes = sum(weight.nbytes for weight in weights)
+        compiling = []
+        with ThreadPoolExecutor(2 * len(self.prompts)) as pool:
+            for prompts in self.prompts:
+                prefill = programs.prefill.lower(weights, Request.of(list(prompts), NEW_TOKENS), None)
+                first = pool.submit(prefill.compile)
+                cache, _ = prefill.out_info
+                advance = programs.advance.lower(weights, State(cache, cache.lengths, None))
+                compiling.append((first, pool.submit(advance.compile)))
+        self.programs = [[program.result() for program in pair] for pair in compiling]
+
+    def _clock(self, prompts: np.ndarray) -> tuple[float, float]:
+        """The seconds until the first token, and for each later step."""
+        start = time.perf_counter()
+        times = [time.perf_counter() for _ in models.stream(self.model, prompts, NEW_TOKENS)]
+        # Tokens arrive in groups, so the clock starts at the end of one. A program's first calls are slow.
+        first = 3 * steps_per_call()
+        return times[0] - start, (times[-1] - times[first]) / (len(times) - 1 - first)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        for prompts, programs in zip(self.prompts, self.programs, strict=True):
+            runs, start = [], time.monotonic()
+            while len(runs) < _MOST_REPEATS and time.monotonic() < start + _ENOUGH_SECONDS:
+                runs.append(self._clock(prompts))
+            first, step = map(statistics.median, zip(*(runs[1:] or runs), strict=True))
+            needs = (program.memory_analysis() for program in programs)
+            working = max(need.output_size_in_bytes + need.temp_size_in_bytes for need in needs)
+            yield {
+                "model": self.contender.model,
+                "peer": self.contender.peer,
+                "batch": prompts.shape[0],
+                "context": prompts.shape[1],
+                "tokens_per_second": round(len(prompts) / step, 1),
+                "first_token_ms": round(first * 1e3, 1),
+                "runs": len(runs),
+                "memory_bytes": self.weight_bytes + working,
+            }
+
+
+_sessions: list[Session] = []  # That of this process.
+
+
+def _prepare(contender: Contender) -> None:
+    _sessions.append(Session(contender))
+
+
+def _measure() -> list[dict[str, Any]]:
+    return list(_sessions.pop().rows())
+
+
+def decoders(contenders: Sequence[Contender]) -> Iterator[dict[str, Any]]:
+    processes = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in contenders]
+    preparing = [process.submit(_prepare, one) for process, one in zip(processes, contenders, strict=True)]
+    errors = [one.exception() for one in preparing]
+    for process, contender, error in zip(processes, contenders, errors, strict=True):
+        with process:
+            failure = {"model": contender.model, "peer": contender.peer, "failed": repr(error)[:500]}
+            yield from [failure] if error else process.submit(_measure).result()
+
+
+def _size(text: str) -> tuple[int, int]:
+    batch, context = map(int, text.split("x"))
+    return batch, context
+
+
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="a JSON file; its other parts stay")
-    parser.add_argument("--context", type=int, default=512, help="tokens of prompt")
-    parser.add_argument("--new-tokens", type=int, default=125, help="at least 10")
-    parser.add_argument("--config", type=Path, help="another model's config.json")
+    parser.add_argument("--model", default="", help="only the models whose name holds this")
+    parser.add_argument("--skip", action="append", default=[], choices=PEERS, help="leave out a peer")
+    parser.add_argument("--config", type=Path, help="time the model of this config.json instead")
+    parser.add_argument("--sizes", type=_size, nargs="+", metavar="BATCHxCONTEXT", help="time these instead")
     args = parser.parse_args(argv)
-    config = models.Config.from_dict(read_json(args.config) if args.config else LLAMA_8B)
-    results.record(args.out, "decoder", decoder(config, args.context, args.new_tokens))
+    contenders = [one for one in CONTENDERS if args.model in one.model]
+    if args.config:
+        config = read_json(args.config)
+        contenders = [Contender(str(args.config), peer, config, ((1, 512),)) for peer in ("nvfp4", "bf16")]
+    contenders = [
+        dataclasses.replace(one, sizes=args.sizes or one.sizes)
+        for one in contenders
+        if one.peer not in args.skip
+    ]
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The processes share the GPU.
+    rows = results.record(args.out, "decoders", decoders(contenders))
+    return any("failed" in row for row in rows)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())

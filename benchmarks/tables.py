@@ -1,5 +1,6 @@
 """Markdown tables from the rows of each part of the results."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -112,6 +113,29 @@ def decoder(rows: Rows) -> str:
     return _table(["", "Tokens per second", "Prefill, ms", "Memory, GB"], lines)
 
 
+def decoders(rows: Rows) -> str:
+    rows = [row for row in rows if "failed" not in row]
+    found = {(row["model"], row["batch"], row["context"], row["peer"]): row for row in rows}
+    columns = [
+        ("Tokens per second", "nvfp4", "tokens_per_second", 1),
+        ("in bf16", "bf16", "tokens_per_second", 1),
+        ("First token, ms", "nvfp4", "first_token_ms", 1),
+        ("with FP8 activations", "fp8", "first_token_ms", 1),
+        ("in bf16", "bf16", "first_token_ms", 1),
+        ("Memory, GB", "nvfp4", "memory_bytes", 1e9),
+        ("in bf16", "bf16", "memory_bytes", 1e9),
+    ]
+
+    def cells(*case: Any) -> list[float]:
+        return [found.get((*case, peer), {}).get(key, math.nan) / unit for _, peer, key, unit in columns]
+
+    lines = [
+        [model, f"{batch} x {context:,}", *cells(model, batch, context)]
+        for model, batch, context in values(rows, "model", "batch", "context")
+    ]
+    return _table(["Model", "Batch x context", *(title for title, *_ in columns)], lines)
+
+
 def moe(rows: Rows) -> str:
     lines = []
     for layer, routing, tokens in sorted(
@@ -201,6 +225,7 @@ TABLES: dict[str, Callable[[Rows], str]] = {
         stack,
         einsums,
         decoder,
+        decoders,
         moe,
         codec,
         onnxruntime,

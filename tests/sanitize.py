@@ -8,6 +8,8 @@ os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
 
 import functools
 
+import attending
+import jax
 import numpy as np
 import oracle
 from forcing import must_run_here
@@ -16,6 +18,7 @@ from oracle import BF16, F32, TOLERANCE, dense, error, f64, normal, random_weigh
 from tilings import planned, run_all, run_transposed, transposed_tilings, with_few_clusters
 
 import jax_nvfp4 as nvfp4
+from jax_nvfp4._primitive.devices import default_gpu
 from jax_nvfp4.models._router import router_logits
 
 
@@ -96,6 +99,14 @@ for tokens, experts in ((3, 61), (37, 300)):
     normalized, logits = router_logits(x, nvfp4.RMSNorm(weight[0]), weight)
     check("router", logits, f64(normalized) @ f64(weight).T)
     assert np.array_equal(nvfp4.route(logits, 5).experts, np.argsort(-f64(logits), kind="stable")[:, :5])
+
+if must_run_here("mma"):
+    for token in attending.TOKENS[3:]:
+        operands = token.operands()
+        for tiling in attending.tilings(default_gpu())[:3]:
+            results = jax.jit(functools.partial(token.run_kernel, tiling=tiling))(operands)
+            token.assert_close(results, token.expected(operands))
+            print("attention", token.head_dim, tiling, flush=True)
 
 if must_run_here("sm120"):
     x, w = normal(33, 96, dtype=BF16), random_weight(96, 136)

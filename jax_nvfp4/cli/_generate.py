@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
     rate = f", then {(count - 1) / (times[-1] - times[1]):.1f} tokens per second" if count > 1 else ""
     cut = "" if not is_cut else " (cut off by --max-new-tokens)" if limit < room else " (the context is full)"
     remark(f"\nTokens: {count}{cut}. The first after {times[1] - times[0]:.1f} s, with compilation{rate}")
-    for phase, rows in (("the prompt", chunk_length(len(prompt))), ("each token", 1)):
+    for phase, rows in (("the prompt", chunk_length(len(prompt), 1)), ("each token", 1)):
         remark(f"Kernels for {phase}: {_kernels(model, rows)}")
     return 0
 

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_nvfp4.models._config import Config
@@ -57,8 +56,8 @@ class Chat:
         check_integer("max_new_tokens", max_new_tokens, 1)
         limit = min(max_new_tokens, room_after(prompt, self.model.config))
         stops = stop_tokens_of(self.model, self.tokenizer)
-        prepare = functools.partial(self._prepare, _common_length(history, prompt[:-1]), sampling)
-        steps = stream_with(prepare, self.model, prompt, limit, sampling.is_argmax, stops)
+        prepare = functools.partial(self._prepare, _common_length(history, prompt[:-1]))
+        steps = stream_with(prepare, self.model, prompt, limit, sampling, stops)
         tokens = itertools.takewhile(lambda token: token not in stops, map(int, steps))
         pieces = self.tokenizer.decode_stream(tokens, prompt, stop)
 
@@ -71,9 +70,7 @@ class Chat:
 
         return recorded()
 
-    def _prepare(
-        self, keep: int, sampling: Sampling, rows: list[np.ndarray], room: int
-    ) -> tuple[Request, Cache]:
+    def _prepare(self, keep: int, rows: list[np.ndarray], room: int) -> tuple[Request, Cache]:
         """Brings the kept cache up to the prompt's first `keep` tokens, and requests the rest from a copy."""
         config, [prompt] = self.model.config, rows
         # Keys that LongRoPE rotated for a short sequence do not serve a long one.
@@ -83,15 +80,13 @@ class Chat:
         if not is_prefix or len(self._cached) <= config.rope.longest_short < keep:
             self._cached, self._cache = [], None
 
-        request = Request.of(rows, room, sampling, config, cached=keep)
+        request = Request.of(rows, room, cached=keep)
         if keep > len(self._cached):
             # With the room of the whole turn, it mostly runs the same program as `request`.
-            earlier = Request.of(
-                [prompt[:keep]], request.capacity - keep, sampling, config, len(self._cached)
-            )
+            earlier = Request.of([prompt[:keep]], request.capacity - keep, len(self._cached))
             programs, weights = programs_of(self.model)
-            state, _ = programs.prefill(weights, earlier, self._copy_of_cache(earlier.capacity))
-            self._cached, self._cache = prompt[:keep].tolist(), state.cache
+            cache, _ = programs.prefill(weights, earlier, self._copy_of_cache(earlier.capacity))
+            self._cached, self._cache = prompt[:keep].tolist(), cache
         return request, self._copy_of_cache(request.capacity)
 
     def _copy_of_cache(self, capacity: int) -> Cache:
@@ -106,7 +101,7 @@ def _resized(cache: Cache | None, config: Config, capacity: int, dtype: np.dtype
         overlap = tuple(slice(min(sizes)) for sizes in zip(empty.shape, old.shape, strict=True))
         return empty.at[overlap].set(old[overlap])
 
-    empty = Cache.empty(config, capacity, jnp.zeros(1, jnp.int32), dtype)
+    empty = Cache.empty(config, 1, capacity, dtype)
     return empty if cache is None else jax.tree.map(copy, empty, cache)
 
 

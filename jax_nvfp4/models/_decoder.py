@@ -12,29 +12,27 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_nvfp4.models._builder import Builder
+from jax_nvfp4.models._builder import Builder, apply_layer
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._remat import rematerialized
 from jax_nvfp4.models._step import Step
 
 
 class Cache(NamedTuple):
-    """What the blocks keep of the tokens seen so far. Shorter sequences of a batch are padded on the left.
+    """What the blocks keep of the tokens seen so far.
 
     Attributes:
         layers: Each block's cache. `AttentionSpec.empty_cache` describes attention's.
-        length: int32 `[]`. How many slots are filled, padding included.
-        padding: int32 `[B]`. How many of the first slots hold no token.
+        lengths: int32 `[B]`. How many tokens each sequence has.
     """
 
     layers: tuple[Any, ...]
-    length: jax.Array
-    padding: jax.Array
+    lengths: jax.Array
 
     @classmethod
-    def empty(cls, config: Config, capacity: int, padding: jax.Array, dtype: DTypeLike) -> "Cache":
-        layers = tuple(config.empty_cache(i, len(padding), capacity, dtype) for i in range(config.num_layers))
-        return cls(layers, jnp.zeros((), jnp.int32), padding)
+    def empty(cls, config: Config, batch: int, capacity: int, dtype: DTypeLike) -> "Cache":
+        layers = tuple(config.empty_cache(i, batch, capacity, dtype) for i in range(config.num_layers))
+        return cls(layers, jnp.zeros(batch, jnp.int32))
 
 
 class Decoder(nnx.Module):
@@ -123,31 +121,29 @@ class Decoder(nnx.Module):
 
         Args:
             ids: Tokens of the vocabulary.
-            cache: It must have room for them.
+            cache: It must have room for them. Without one, the ids are whole sequences.
             lengths: int32 `[B]`: how many tokens each whole sequence has, by default all up to the last of
-                `ids`. Ids past the end of the longest sequence are not appended.
+                `ids`. Ids past the end of their sequence are not appended.
             remat: Whether a gradient computes each block again, and so keeps only the blocks' inputs.
         """
-        batch, count = ids.shape
-        if cache is None:
-            cache = Cache((None,) * len(self.layers), jnp.zeros((), jnp.int32), jnp.zeros(batch, jnp.int32))
-        start, end = cache.length, cache.length + count
-        if lengths is None:
-            lengths = end - cache.padding
-        else:
-            end = jnp.minimum(end, (cache.padding + lengths).max())
-        step = Step(start, end, start + jnp.arange(count, dtype=jnp.int32), cache.padding, lengths)
+        batch, size = ids.shape
+        pasts, start = cache or ((None,) * len(self.layers), jnp.zeros(batch, jnp.int32))
+        lengths = start + size if lengths is None else lengths
+        step = Step(size, start, jnp.clip(lengths - start, 0, size), lengths, cache is not None)
 
         x, layers = self.config.embed(self, ids, step), []
-        for block, past in zip(self.layers, cache.layers, strict=False):
+        for block, past in zip(self.layers, pasts, strict=False):
             x, present = rematerialized(block, x, step, past) if remat else block(x, step, past)
             layers.append(present)
-        return x, Cache(tuple(layers), end, cache.padding)
+        return x, Cache(tuple(layers), start + step.counts)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Applies the final norm and the head to the result of `hidden_states`."""
-        head = self.embed_tokens.attend if self.config.tied_head else self.lm_head
-        logits, cap = head(self.norm(hidden)).astype(jnp.float32), self.config.logit_cap
+        if self.config.tied_head:
+            logits = self.embed_tokens.attend(self.norm(hidden))
+        else:
+            logits = apply_layer(self.lm_head, hidden, norm=self.norm)
+        logits, cap = logits.astype(jnp.float32), self.config.logit_cap
         # tanh would turn an overflow into a plausible number.
         return (
             logits if cap is None else jnp.where(jnp.isfinite(logits), cap * jnp.tanh(logits / cap), logits)

@@ -77,13 +77,12 @@ class GatedDeltaNet(Projections):
 
     def __call__(self, x: jax.Array, step: Step, past: DeltaNetCache | None) -> tuple[jax.Array, Any]:
         past = self.spec.empty_cache(len(x), x.dtype) if past is None else past
-        slots = step.slots[None]
         operands = {
             **past._asdict(),
             "hidden": x,
             "projected": jnp.concatenate(self.project(x), -1),
-            "is_token": (slots >= step.padding[:, None]) & (slots < step.end),
-            "positions": jnp.broadcast_to(step.start, len(x)),
+            "is_token": step.is_token,
+            "positions": step.start,
             "a_weight": self.in_proj_a.weight[...],
             "b_weight": self.in_proj_b.weight[...],
             "conv_weight": self.conv1d.weight[...],

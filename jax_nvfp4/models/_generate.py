@@ -10,7 +10,7 @@ from flax import nnx
 
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._decoder import Cache, Decoder
-from jax_nvfp4.models._programs import NOT_FINITE, Request, programs_of, steps_per_call
+from jax_nvfp4.models._programs import NOT_FINITE, Request, State, choose, programs_of, steps_per_call
 from jax_nvfp4.models._sampling import Sampling, check_integer
 from jax_nvfp4.nnx._param import QuantizeX
 from jax_nvfp4.nnx._weights import configure
@@ -60,9 +60,9 @@ def stream(
         configure(model, quantize_x=quantize_x)
 
     def prepare(rows: list[np.ndarray], room: int) -> tuple[Request, None]:
-        return Request.of(rows, room, sampling, model.config), None
+        return Request.of(rows, room), None
 
-    return stream_with(prepare, model, prompts, max_new_tokens, sampling.is_argmax, stop_tokens)
+    return stream_with(prepare, model, prompts, max_new_tokens, sampling, stop_tokens)
 
 
 def generate(model: Decoder, prompts: Prompts, max_new_tokens: int = 64, **options: Any) -> np.ndarray:
@@ -78,7 +78,7 @@ def stream_with(
     model: Decoder,
     prompts: Prompts,
     max_new_tokens: int,
-    argmax: bool,
+    sampling: Sampling,
     stop_tokens: Collection[int] | None,
 ) -> Iterator[np.ndarray]:
     """Does the work of `stream`, from the request and the cache that `prepare` makes."""
@@ -93,12 +93,15 @@ def stream_with(
         so_far = np.array(made, np.int32).reshape(begin, len(rows)).T
         sequences = [np.concatenate(parts) for parts in zip(rows, so_far, strict=True)]
         with jax.transfer_guard_host_to_device("allow"):  # The request goes wherever the weights are.
-            state, pending = programs.prefill(weights, *prepare(sequences, max_new_tokens - begin))
+            cache, logits = programs.prefill(weights, *prepare(sequences, max_new_tokens - begin))
+            sampler = sampling.sampler(sequences, model.config.vocab_size)
+            tokens, first, sampler = choose(logits, cache.lengths, sampler)
+        state, queued = State(cache, tokens, sampler), first
         for _ in range(begin + 1, end, steps_per_call()):
             # The next call is queued before this one is read, so the device never waits for the host.
-            latest, (state, pending) = pending, programs.advance(weights, state, argmax)
-            yield from jax.device_get(latest)
-        yield from jax.device_get(pending)
+            latest, (state, queued) = queued, programs.advance(weights, state)
+            yield from jax.device_get(latest).reshape(-1, len(rows))
+        yield from jax.device_get(queued).reshape(-1, len(rows))
 
     def steps() -> Iterator[np.ndarray]:
         tokens, ended = np.zeros(len(rows), np.int32), np.zeros(len(rows), bool)

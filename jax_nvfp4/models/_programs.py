@@ -1,4 +1,4 @@
-"""The two compiled programs of generation, and the buckets that their shapes fall into."""
+"""The compiled programs of generation, and the buckets that their shapes fall into."""
 
 import dataclasses
 import functools
@@ -7,69 +7,63 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._decoder import Cache, Decoder
-from jax_nvfp4.models._sampling import Sampler, Sampling
+from jax_nvfp4.models._sampling import Sampler
 
 # Stands for a token whose logits were not finite.
 NOT_FINITE = -1
+_CHUNKS = (64, 256, 512, 1024, 2048, 4096)
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["ids", "end", "padding", "sampler"], meta_fields=["chunk"]
+    jax.tree_util.register_dataclass, data_fields=["ids", "lengths"], meta_fields=["chunk", "is_one_chunk"]
 )
 @dataclasses.dataclass(frozen=True)
 class Request:
     """Prompts in the form that `Programs.prefill` takes.
 
     Attributes:
-        ids: int32 `[B, capacity]`: the token in each slot of the cache. Every prompt ends at slot `end`.
-        padding: int32 `[B]`: the slot at which each prompt starts.
-        chunk: How many tokens are read at a time, which keeps attention's memory linear in the length.
+        ids: int32 `[B, capacity]`: each prompt, padded on the right to the length of the cache.
+        lengths: int32 `[B]`: the prompts' own lengths.
+        chunk: How many tokens are read at a time, which bounds the working memory.
     """
 
     ids: Any
-    end: Any
-    padding: Any
-    sampler: Sampler
+    lengths: Any
     chunk: int
+    is_one_chunk: bool
 
     @property
     def capacity(self) -> int:
         return self.ids.shape[1]
 
     @classmethod
-    def of(
-        cls, prompts: list[np.ndarray], room: int, sampling: Sampling, config: Config, cached: int = 0
-    ) -> "Request":
-        """Lays out `prompts` with `room` for new tokens. The first `cached` slots need not be read."""
-        end = max(map(len, prompts))
-        chunk = chunk_length(end - cached)
-        capacity = _capacity(max(end + int(room), cached + _round_up(end - cached, chunk)), len(prompts))
-        ids = np.stack([np.pad(row, (end - len(row), capacity - end), "edge") for row in prompts])
-        padding = np.array([end - len(row) for row in prompts], np.int32)
-        return cls(
-            ids.astype(np.int32), np.int32(end), padding, sampling.sampler(prompts, config.vocab_size), chunk
-        )
+    def of(cls, prompts: list[np.ndarray], room: int, cached: int = 0) -> "Request":
+        """Lays out `prompts` with `room` for new tokens. The first `cached` tokens need not be read."""
+        lengths = np.array([len(row) for row in prompts], np.int32)
+        longest = int(lengths.max())
+        capacity = _capacity(longest + int(room), len(prompts))
+        ids = np.stack([np.pad(row, (0, capacity - len(row)), "edge") for row in prompts]).astype(np.int32)
+        chunk = chunk_length(longest - cached, len(prompts))
+        return cls(ids, lengths, chunk, longest - cached <= chunk)
 
 
-def chunk_length(tokens: int) -> int:
-    """Returns how many of a prompt's `tokens` are read at a time."""
-    return 64 if tokens <= 256 else 512 if tokens <= 2048 else 1024
+def chunk_length(tokens: int, batch: int) -> int:
+    """Returns how many of the prompts' `tokens` are read at a time. Few lengths occur, for few programs."""
+    # A pass over the weights, and one over each cache, cost as much as some rows of padding do.
+    pass_rows, most_rows = (32, 1024) if jax.default_backend() == "cpu" else (128, 8192)
+    fitting = (chunk for chunk in _CHUNKS if batch * chunk <= most_rows or chunk == _CHUNKS[0])
+    return min(fitting, key=lambda chunk: -(-tokens // chunk) * (batch * (chunk + 32) + pass_rows))
 
 
-def _capacity(slots: int, batch: int) -> int:
-    """Rounds a cache's length up to a bucket. Every step reads the whole cache, so only small ones double."""
-    if batch <= 4 and slots <= 1280:
+def _capacity(tokens: int, batch: int) -> int:
+    """Rounds a cache's length up to a bucket. Spare room costs memory but no time."""
+    if batch * tokens <= (20480 if tokens <= 1280 else 5120):
         # A power of two for the prompt, and a quarter more for the reply.
-        return next(capacity for capacity in (320, 640, 1280) if slots <= capacity)
-    return _round_up(slots, max(512 if batch <= 4 else 128, 2 ** (slots.bit_length() - 5)))
-
-
-def _round_up(n: int, multiple: int) -> int:
-    return -(-n // multiple) * multiple
+        return next(size for size in (80 << i for i in range(7)) if size >= max(tokens, 1280 // batch))
+    step = max(128, 2 ** (tokens.bit_length() - (3 if batch * tokens <= 32768 else 4)))
+    return -(-tokens // step) * step
 
 
 def steps_per_call() -> int:
@@ -83,57 +77,72 @@ class State(NamedTuple):
 
     cache: Cache
     tokens: jax.Array
-    sampler: Sampler
+    sampler: Sampler | None
 
 
 class Programs:
     """The compiled halves of generation. Both take the model's arrays as a flat list, which is quick to pass.
 
-    `prefill(weights, request, cache)` continues a cache, or starts one from `None`, and
-    `advance(weights, state, argmax)` takes `steps_per_call()` steps. Both return the state and the new tokens
-    `[steps, B]`, which the host can read while the next call runs.
+    `prefill(weights, request, cache)` continues a cache, or starts one from `None`, and returns it with the
+    last logits. `advance(weights, state)` takes `steps_per_call()` steps. It returns the state and the new
+    tokens `[steps, B]`, which the host can read while the next call runs.
     """
 
-    def __init__(self, graph: Any, structure: Any) -> None:
+    def __init__(self, structure: Any) -> None:
         def rebuild(weights: list[jax.Array]) -> Decoder:
-            return nnx.merge(graph, jax.tree.unflatten(structure, weights))
+            return jax.tree.unflatten(structure, weights)
 
         def prefill(
             weights: list[jax.Array], request: Request, cache: Cache | None
-        ) -> tuple[State, jax.Array]:
+        ) -> tuple[Cache, jax.Array]:
             def read_chunk(carry: tuple[Cache, jax.Array]) -> tuple[Cache, jax.Array]:
-                cache, _ = carry
-                ids = jax.lax.dynamic_slice_in_dim(request.ids, cache.length, request.chunk, axis=1)
-                hidden, read = rebuild(weights).hidden_states(ids, cache, request.end - request.padding)
-                return read, hidden[:, read.length - cache.length - 1]
+                cache, last = carry
+                positions = cache.lengths[:, None] + jnp.arange(request.chunk, dtype=jnp.int32)[None]
+                ids = jnp.take_along_axis(request.ids, positions, 1, mode="clip")
+                hidden, read = rebuild(weights).hidden_states(ids, cache, request.lengths)
+                counts = (read.lengths - cache.lengths)[:, None]
+                latest = jnp.take_along_axis(hidden, counts[..., None] - 1, 1, mode="clip")[:, 0]
+                return read, jnp.where(counts > 0, latest, last)
 
             model, (batch, capacity) = rebuild(weights), request.ids.shape
             if cache is None:
-                cache = Cache.empty(model.config, capacity, request.padding, model.dtype)
+                cache = Cache.empty(model.config, batch, capacity, model.dtype)
             last = jnp.zeros((batch, model.config.hidden_size), model.dtype)
-            cache, last = jax.lax.while_loop(
-                lambda carry: carry[0].length < request.end, read_chunk, (cache, last)
-            )
-            state, tokens = _choose(model.logits(last), cache, request.sampler, argmax=False)
-            return state, tokens[None]
+            if request.is_one_chunk:  # A loop would keep the host waiting until its end.
+                cache, last = read_chunk((cache, last))
+            else:
+                cache, last = jax.lax.while_loop(
+                    lambda carry: (carry[0].lengths < request.lengths).any(), read_chunk, (cache, last)
+                )
+            return cache, model.logits(last)
 
-        def advance(weights: list[jax.Array], state: State, argmax: bool) -> tuple[State, jax.Array]:
+        def advance(weights: list[jax.Array], state: State) -> tuple[State, jax.Array]:
             def step(state: State, _: None) -> tuple[State, jax.Array]:
                 model = rebuild(weights)
                 hidden, cache = model.hidden_states(state.tokens[:, None], state.cache)
-                return _choose(model.logits(hidden[:, 0]), cache, state.sampler, argmax)
+                tokens, checked, sampler = choose(model.logits(hidden[:, 0]), cache.lengths, state.sampler)
+                return State(cache, tokens, sampler), checked
 
             return jax.lax.scan(step, state, length=steps_per_call())
 
-        self.prefill = jax.jit(prefill, donate_argnums=2)
-        # `argmax` is static so that a greedy step does not sort the vocabulary.
-        self.advance = jax.jit(advance, donate_argnums=1, static_argnums=2)
+        # A CUDA graph would have to be updated for a request's buffers before its first kernel started.
+        self.prefill = jax.jit(
+            prefill, donate_argnums=2, compiler_options={"xla_gpu_enable_command_buffer": ""}
+        )
+        self.advance = jax.jit(advance, donate_argnums=1)
 
 
-def _choose(logits: jax.Array, cache: Cache, sampler: Sampler, argmax: bool) -> tuple[State, jax.Array]:
-    tokens, sampler = (logits.argmax(-1), sampler) if argmax else sampler.draw(logits, cache.length)
-    tokens = tokens.astype(jnp.int32)
-    return State(cache, tokens, sampler), jnp.where(jnp.isfinite(logits).all(-1), tokens, NOT_FINITE)
+@jax.jit
+def choose(
+    logits: jax.Array, lengths: jax.Array, sampler: Sampler | None
+) -> tuple[jax.Array, jax.Array, Sampler | None]:
+    """Returns the next tokens, the same with `NOT_FINITE` where it applies, and the next sampler."""
+    # argmax prefers a NaN to any number, so one pass finds the likeliest token and checks them all.
+    tokens = jnp.where(jnp.isfinite(logits), logits, jnp.nan).argmax(-1).astype(jnp.int32)
+    is_finite = jnp.isfinite(jnp.take_along_axis(logits, tokens[:, None], 1, mode="clip")[:, 0])
+    if sampler is not None:
+        tokens, sampler = sampler.draw(logits, lengths.max())
+    return tokens, jnp.where(is_finite, tokens, NOT_FINITE), sampler
 
 
 _cached_programs = functools.lru_cache(maxsize=8)(Programs)
@@ -141,6 +150,6 @@ _cached_programs = functools.lru_cache(maxsize=8)(Programs)
 
 def programs_of(model: Decoder) -> tuple[Programs, list[jax.Array]]:
     """Returns the programs of every model with this structure, and this model's arrays for them."""
-    graph, state = nnx.split(model)
-    weights, structure = jax.tree.flatten(state)
-    return _cached_programs(graph, structure), weights
+    # Not `nnx.split`, which takes longer than a GPU needs to read a short prompt.
+    weights, structure = jax.tree.flatten(model)
+    return _cached_programs(structure), weights

@@ -1,6 +1,7 @@
 """Chooses the next token from logits."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -37,18 +38,17 @@ class Sampling:
             raise ValueError(f"repetition_penalty must be from 1e-6 to 1e6, got {self.repetition_penalty}.")
         check_integer("seed", self.seed, -(2**63))
 
-    @property
-    def is_argmax(self) -> bool:
-        return self.temperature == 0 and self.repetition_penalty == 1
-
-    def sampler(self, prompts: list[np.ndarray], vocab_size: int) -> "Sampler":
+    def sampler(self, prompts: list[np.ndarray], vocab_size: int) -> "Sampler | None":
+        """Returns `None` if the likeliest token is always taken, which needs none of the work of sampling."""
+        if self.temperature == 0 and self.repetition_penalty == 1:
+            return None
         seen = np.zeros((len(prompts), vocab_size), bool)
         for row, prompt in zip(seen, prompts, strict=True):
             row[prompt] = True
         return Sampler(
             key=np.array(divmod(int(self.seed) % 2**64, 2**32), np.uint32),
             temperature=np.float32(self.temperature),
-            top_k=np.int32(min(self.top_k or vocab_size, vocab_size)),
+            top_k=np.float32(self.top_k or np.inf),
             # Rounding can take a sum of probabilities past 1.
             top_p=np.float32(np.inf if self.top_p == 1 else self.top_p),
             min_p=np.float32(self.min_p),
@@ -72,18 +72,49 @@ class Sampler(NamedTuple):
     repetition_penalty: Any
     seen: Any
 
-    def draw(self, logits: jax.Array, slot: jax.Array) -> tuple[jax.Array, "Sampler"]:
-        """Draws int32 `[B]` tokens for `slot`, and returns the sampler that has seen them."""
+    def draw(self, logits: jax.Array, step: jax.Array) -> tuple[jax.Array, "Sampler"]:
+        """Draws int32 `[B]` tokens for this `step`, and returns the sampler that has seen them."""
         penalized = jnp.where(logits < 0, logits * self.repetition_penalty, logits / self.repetition_penalty)
-        # Stable, so that the first is argmax's choice.
-        best, candidates = jax.lax.top_k(jnp.where(self.seen, penalized, logits), logits.shape[-1])
-        best = (best - best[:, :1]) / jnp.maximum(self.temperature, 1e-30)
-        indices = jnp.arange(logits.shape[-1], dtype=jnp.int32)[None]
-        kept = indices < jnp.where(self.temperature == 0, 1, self.top_k)
-        chances = jax.nn.softmax(jnp.where(kept, best, -jnp.inf))
-        kept &= (chances.cumsum(-1) - chances < self.top_p) & (chances >= self.min_p * chances[:, :1])
+        logits = jnp.where(self.seen, penalized, logits)
+        scaled = (logits - logits.max(-1, keepdims=True)) / jnp.maximum(self.temperature, 1e-30)
+        weights = jnp.exp(scaled)
+        kept = _likeliest(logits, jnp.ones_like(weights), self.top_k)
+        weights = jnp.where(kept, weights, 0)
+        total = weights.sum(-1, keepdims=True)
+        kept &= _likeliest(logits, weights, jnp.maximum(self.top_p * total, 0.5)) & (weights >= self.min_p)
 
-        key = jax.random.fold_in(jax.random.wrap_key_data(self.key, impl="threefry2x32"), slot)
-        ranks = jax.random.categorical(key, jnp.where(kept, best, -jnp.inf))
-        tokens = jnp.take_along_axis(candidates, ranks[:, None], -1)
-        return tokens[:, 0], self._replace(seen=self.seen | (indices == tokens))
+        key = jax.random.fold_in(jax.random.wrap_key_data(self.key, impl="threefry2x32"), step)
+        drawn = jax.random.categorical(key, jnp.where(kept, scaled, -jnp.inf))
+        tokens = jnp.where(self.temperature == 0, logits.argmax(-1), drawn).astype(jnp.int32)
+        indices = jnp.arange(logits.shape[-1], dtype=jnp.int32)[None]
+        return tokens, self._replace(seen=self.seen | (indices == tokens[:, None]))
+
+
+def _likeliest(logits: jax.Array, weights: jax.Array, budget: jax.Array) -> jax.Array:
+    """Marks the likeliest tokens of each row, until their `weights` reach `budget`. Ties go to the first.
+
+    It searches for the last token's logit, a few bits at a time, which costs a fraction of a sort.
+    """
+    bits = jax.lax.bitcast_convert_type(logits, jnp.uint32)
+    ranks = jnp.where(bits >> 31 == 1, ~bits, bits | np.uint32(2**31))  # Ordered as the logits are.
+    budget = jnp.broadcast_to(budget, (len(logits), 1))
+
+    def search(width: int, unroll: bool) -> jax.Array:
+        def narrow(i: jax.Array, cutoff: jax.Array) -> jax.Array:
+            shift = (32 - width * (i + 1)).astype(jnp.uint32)
+            tried = cutoff + (jnp.arange(1, 2**width, dtype=jnp.uint32)[None] << shift)
+            sums = jnp.where(ranks[:, None] >= tried[..., None], weights[:, None], 0).sum(-1)
+            return jnp.where(sums >= budget, tried, cutoff).max(-1, keepdims=True)
+
+        lowest = jnp.zeros(budget.shape, jnp.uint32)
+        cutoff = jax.lax.fori_loop(np.int32(0), np.int32(32 // width), narrow, lowest, unroll=unroll)
+        above = jnp.where(ranks > cutoff, weights, 0).sum(-1, keepdims=True)
+        tied = jnp.where(ranks == cutoff, weights, 0)
+        return (ranks > cutoff) | ((ranks == cutoff) & (above + (tied.cumsum(-1) - tied) < budget))
+
+    def search_if_limited() -> jax.Array:
+        everything = functools.partial(jnp.ones, logits.shape, bool)
+        return jax.lax.cond(jnp.isinf(budget).all(), everything, functools.partial(search, 1, False))
+
+    # On a GPU, a branch would wait for the host, and each launch costs more than its comparisons.
+    return jax.lax.platform_dependent(cpu=search_if_limited, default=functools.partial(search, 4, True))

@@ -50,9 +50,9 @@ def test_no_message_is_read_twice(tokenizer, monkeypatch):
         Request.of,
     )
 
-    def recording(prompts, room, sampling, config, cached=0):
+    def recording(prompts, room, cached=0):
         spans.append((cached, len(prompts[0])))
-        return make(prompts, room, sampling, config, cached)
+        return make(prompts, room, cached)
 
     monkeypatch.setattr(Request, "of", recording)
     for text in ("One", "Two", "Three"):

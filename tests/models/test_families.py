@@ -37,13 +37,33 @@ def test_logits_and_greedy_tokens(name):
         np.testing.assert_array_equal(greedy(model, [first[:20], second], 12)[0], expected["greedy_ids"])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES)
+def test_logits_in_float16_from_chunks_and_then_single_tokens(name):
+    model, expected = models.load(FAMILIES / name, dtype=jnp.float16), decoders.expected(name)
+    ids = expected["input_ids"][:1].astype(np.int32)
+
+    @jax.jit
+    def read(model, cache, part):
+        hidden, cache = model.hidden_states(part, cache, np.int32([ids.shape[1]]))
+        return model.logits(hidden[0]), cache
+
+    cache, parts = models.Cache.empty(model.config, 1, 96, model.dtype), []
+    for part in np.split(ids, [16, *range(32, ids.shape[1])], axis=1):
+        scores, cache = read(model, cache, part)
+        parts.append(scores)
+    errors = np.linalg.norm(np.concatenate(parts) - expected["logits"], axis=-1)
+    # Rounding can send a token to another expert.
+    assert np.quantile(errors / np.linalg.norm(expected["logits"], axis=-1), 0.9) < 0.02
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_bfloat16_traces_in_the_strict_modes_of_jax(name):
     config = models.Config.from_dict(json.loads((FAMILIES / name / "config.json").read_text()))
 
     def run(ids):
         model = models.Decoder(config, rngs=nnx.Rngs(0))
-        cache = models.Cache.empty(config, 64, ids[:, 0], model.dtype)
+        cache = models.Cache.empty(config, len(ids), 64, model.dtype)
         return model(ids, ids), cache, model.hidden_states(ids[:, :1], model.hidden_states(ids, cache)[1])
 
     with decoders.strict_modes():

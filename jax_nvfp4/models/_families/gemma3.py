@@ -102,7 +102,7 @@ class Gemma3Block(nnx.Module):
         self.post_feedforward_layernorm = build.norm(size)
 
     def __call__(self, x: jax.Array, step: Step, past: Any) -> tuple[jax.Array, Any]:
-        attended, present = self.self_attn(self.input_layernorm(x), step, past)
+        attended, present = self.self_attn(x, step, past, norm=self.input_layernorm)
         x = x + self.post_attention_layernorm(attended)
         return x + self.post_feedforward_layernorm(self.feed_forward(x)), present
 

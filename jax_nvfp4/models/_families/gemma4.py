@@ -1,7 +1,6 @@
 """Gemma 4: Gemma 3's block, with experts beside the MLP or, in E2B and E4B, an embedding for each block."""
 
 import dataclasses
-import functools
 import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -9,12 +8,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 
 from jax_nvfp4._format.fusion import RMSNorm
 from jax_nvfp4._ops.route import Routing
-from jax_nvfp4.models._attention import AttentionSpec, append, attend
-from jax_nvfp4.models._builder import Builder, Projections, inverse_rms
+from jax_nvfp4.models._attention import Attention, AttentionSpec
+from jax_nvfp4.models._builder import Builder
 from jax_nvfp4.models._config import FULL, Config
 from jax_nvfp4.models._families.gemma3 import Gemma3Block, Gemma3Config
 from jax_nvfp4.models._fields import Fields
@@ -90,8 +88,16 @@ class Gemma4Config(Gemma3Config):
         }
 
     def attention(self, index: int) -> AttentionSpec:
-        num_kv_heads, head_dim = self.heads[index]
-        return dataclasses.replace(super().attention(index), num_kv_heads=num_kv_heads, head_dim=head_dim)
+        (num_kv_heads, head_dim), kind = self.heads[index], self.layer_types[index]
+        own = "qk" if self.values_from_keys and kind == FULL else "qkv"
+        return dataclasses.replace(
+            super().attention(index),
+            num_kv_heads=num_kv_heads,
+            head_dim=head_dim,
+            value_norm=True,
+            projections=own if index < self.first_shared else "q",
+            shared_as=kind,
+        )
 
     def make_extra_layers(self, build: Builder) -> dict[str, nnx.Module]:
         if not self.block_input_size:
@@ -116,9 +122,6 @@ class Gemma4Config(Gemma3Config):
 
     def make_block(self, index: int, build: Builder) -> nnx.Module:
         return Gemma4Block(self, index, build)
-
-    def empty_cache(self, index: int, batch: int, capacity: int, dtype: DTypeLike) -> Any:
-        return super().empty_cache(index, batch, capacity, dtype) if index < self.first_shared else None
 
     def ignores(self, name: str) -> bool:
         # Some checkpoints hold key and value weights for the blocks that share another's cache.
@@ -152,34 +155,6 @@ def _read_heads(fields: Fields, values: Mapping[str, Any]) -> tuple[tuple[int, i
     return tuple(heads)
 
 
-class Gemma4Attention(Projections):
-    def __init__(self, config: Gemma4Config, index: int, build: Builder) -> None:
-        spec, size = config.attention(index), config.hidden_size
-        self.spec, self.layer_type, self.norm_epsilon = spec, config.layer_types[index], config.norm_epsilon
-        width, kv_width = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        make = functools.partial(build.linear, size, bias=spec.qkv_bias)
-        if index >= config.first_shared:
-            super().__init__("q_proj", (width,), make, build)
-        elif config.values_from_keys and self.layer_type == FULL:
-            super().__init__("qk_proj", (width, kv_width), make, build)
-        else:
-            super().__init__("qkv_proj", (width, kv_width, kv_width), make, build)
-        self.o_proj = build.linear(width, size, spec.output_bias)
-        self.q_norm = build.norm(spec.head_dim)
-        if index < config.first_shared:
-            self.k_norm = build.norm(spec.head_dim)
-
-    def __call__(self, x: jax.Array, step: Step, past: Any) -> tuple[jax.Array, Any]:
-        spec, present = self.spec, None
-        q, *own = (y.reshape(*x.shape[:2], -1, spec.head_dim) for y in self.project(x))
-        rotate = step.rotation(spec.rope, spec.head_dim)
-        if own:
-            k, v = own[0], own[-1]
-            v = (v.astype(jnp.float32) * inverse_rms(v, self.norm_epsilon)).astype(v.dtype)
-            step.shared[self.layer_type], present = append(past, rotate(self.k_norm(k)), v, step, spec)
-        return self.o_proj(attend(rotate(self.q_norm(q)), step.shared[self.layer_type], step, spec)), present
-
-
 class Router(nnx.Module):
     torch_names: ClassVar[Mapping[str, str]] = {}  # Its `scale` is stored under that name.
 
@@ -201,7 +176,7 @@ class Gemma4Block(Gemma3Block):
     def __init__(self, config: Gemma4Config, index: int, build: Builder) -> None:
         size, is_wide = config.hidden_size, config.double_wide_mlp and index >= config.first_shared
         width = config.intermediate_size * (2 if is_wide else 1)
-        attention = Gemma4Attention(config, index, build.at("self_attn"))
+        attention = Attention(size, config.attention(index), build.at("self_attn"))
         super().__init__(
             size, attention, MLP(size, width, config.activation, build.linear, build.at("mlp")), build
         )

@@ -51,6 +51,5 @@ class Block(nnx.Module):
         self.mlp = config.make_mlp(index, build.at("mlp"))
 
     def __call__(self, x: jax.Array, step: Step, past: Any) -> tuple[jax.Array, Any]:
-        attended, present = self.self_attn(self.input_layernorm(x), step, past)
-        x = x + attended
+        x, present = self.self_attn(x, step, past, norm=self.input_layernorm, residual=x)
         return self.mlp(x, norm=self.post_attention_layernorm, residual=x), present

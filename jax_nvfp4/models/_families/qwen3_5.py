@@ -1,7 +1,6 @@
 """Qwen3.5, dense and MoE: mostly Gated DeltaNet blocks, and between them attention with an output gate."""
 
 import dataclasses
-import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -9,8 +8,8 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_nvfp4.models._attention import AttentionSpec, append, attend
-from jax_nvfp4.models._builder import Builder, Projections
+from jax_nvfp4.models._attention import Attention, AttentionSpec
+from jax_nvfp4.models._builder import Builder
 from jax_nvfp4.models._config import FULL, Config
 from jax_nvfp4.models._delta_net import DeltaNetSpec, GatedDeltaNet
 from jax_nvfp4.models._families.llama import LlamaConfig
@@ -66,6 +65,9 @@ class Qwen35Config(LlamaConfig):
         keys["partial_rotary_factor"] = keys["partial_rotary_factor"] or 0.25
         return read_rope(keys, fields, head_dim, partial=True)
 
+    def attention(self, index: int) -> AttentionSpec:
+        return dataclasses.replace(super().attention(index), qk_norm=True, gated=True)
+
     def make_block(self, index: int, build: Builder) -> nnx.Module:
         return Qwen35Block(self, index, build)
 
@@ -108,27 +110,6 @@ class MixtureWithSharedExpert(MixtureOfExperts):
         return (shared if residual is None else shared + residual.astype(shared.dtype)).astype(tokens.dtype)
 
 
-class GatedAttention(Projections):
-    """Attention whose `q_proj` gives, for each head, its query and then a gate for its output."""
-
-    def __init__(self, size: int, spec: AttentionSpec, build: Builder) -> None:
-        width, kv_width = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-        make = functools.partial(build.linear, size, bias=spec.qkv_bias)
-        super().__init__("qkv_proj", (2 * width, kv_width, kv_width), make, build)
-        self.o_proj = build.linear(width, size, spec.output_bias)
-        self.q_norm, self.k_norm = build.norm(spec.head_dim), build.norm(spec.head_dim)
-        self.spec = spec
-
-    def __call__(self, x: jax.Array, step: Step, past: Any) -> tuple[jax.Array, Any]:
-        spec = self.spec
-        q_and_gate, k, v = (y.reshape(*x.shape[:2], -1, spec.head_dim) for y in self.project(x))
-        q, gate = q_and_gate[:, :, 0::2], q_and_gate[:, :, 1::2]
-        rotate = step.rotation(spec.rope, spec.head_dim)
-        visible, present = append(past, rotate(self.k_norm(k)), v, step, spec)
-        mixed = attend(rotate(self.q_norm(q)), visible, step, spec)
-        return self.o_proj(mixed * jax.nn.sigmoid(gate.reshape(mixed.shape))), present
-
-
 class Qwen35Block(nnx.Module):
     def __init__(self, config: Qwen35Config, index: int, build: Builder) -> None:
         size, self.is_linear = config.hidden_size, config.layer_types[index] == LINEAR
@@ -136,12 +117,14 @@ class Qwen35Block(nnx.Module):
         if self.is_linear:
             self.linear_attn = GatedDeltaNet(size, config.delta_net, build.at("linear_attn"))
         else:
-            self.self_attn = GatedAttention(size, config.attention(index), build.at("self_attn"))
+            self.self_attn = Attention(size, config.attention(index), build.at("self_attn"))
         self.post_attention_layernorm = build.norm(size)
         self.mlp = config.make_mlp(index, build.at("mlp"))
 
     def __call__(self, x: jax.Array, step: Step, past: Any) -> tuple[jax.Array, Any]:
-        mix = self.linear_attn if self.is_linear else self.self_attn
-        mixed, present = mix(self.input_layernorm(x), step, past)
-        x = x + mixed
+        if self.is_linear:
+            mixed, present = self.linear_attn(self.input_layernorm(x), step, past)
+            x = x + mixed
+        else:
+            x, present = self.self_attn(x, step, past, norm=self.input_layernorm, residual=x)
         return x + self.mlp(self.post_attention_layernorm(x)), present

@@ -1,0 +1,102 @@
+"""Plans and calls the kernel for one new token, which also normalizes, rotates and appends."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_nvfp4._backends.common import extension
+from jax_nvfp4._backends.common.interface import Gpu
+from jax_nvfp4.models._attention.plain import Preparation
+
+_BLOCK_HEADS = 8
+_MOST_SPLITS = 64
+_MOST_SEQUENCES = 65535
+
+# Fitted on an H200. Rates are in bytes a microsecond, for one SM alone and for each when all of them read.
+_RATE_ALONE, _RATE_SHARED = 60e3, 34e3
+_BLOCK_US, _CLUSTER_US, _LAUNCH_US = 3.0, 0.5, 2.3
+# A cluster lies within one group of SMs, so large ones leave some SMs idle.
+_SHARE_OF_SMS = {2: 1.0, 4: 0.85, 8: 0.8}
+
+
+class Tiling(NamedTuple):
+    """How many blocks share a KV head's keys, and whether as a cluster. If not, a second launch merges."""
+
+    splits: int
+    clustered: bool
+
+
+def takes(gpu: Gpu | None, operands: Mapping[str, jax.Array]) -> bool:
+    if gpu is None or gpu.architecture < 80 or not extension.has_handler("attention"):
+        return False
+    keys = operands["keys"]
+    dtypes = {x.dtype for name, x in operands.items() if name not in ("positions", "cos", "sin")}
+    if dtypes not in ({np.dtype(jnp.bfloat16)}, {np.dtype(jnp.float16)}) or len(keys) > _MOST_SEQUENCES:
+        return False
+    return keys.shape[-1] % 8 == 0 and keys.shape[-1] <= 512 and operands["cos"].shape[-1] % 16 == 0
+
+
+def plan(gpu: Gpu, batch: int, capacity: int, kv_heads: int, group: int, head_dim: int) -> Tiling:
+    """Returns the tiling that should be fastest when the cache is full."""
+
+    def microseconds(tiling: Tiling) -> float:
+        blocks = batch * kv_heads * -(-group // _BLOCK_HEADS) * tiling.splits
+        block_bytes = 4 * head_dim * capacity / tiling.splits
+        slots = max(1, int(gpu.sm_count * (_SHARE_OF_SMS[tiling.splits] if tiling.clustered else 1)))
+
+        def wave(size: int) -> float:
+            # A smooth maximum of the times that the SM and the memory need.
+            slowness = (_RATE_ALONE**-3 + (size / gpu.sm_count / _RATE_SHARED) ** 3) ** (1 / 3)
+            return size and _BLOCK_US + block_bytes * slowness
+
+        merge = _CLUSTER_US if tiling.clustered else _LAUNCH_US * (tiling.splits > 1)
+        return blocks // slots * wave(slots) + wave(blocks % slots) + merge
+
+    clusters = [Tiling(size, True) for size in _SHARE_OF_SMS if gpu.architecture >= 90]
+    return min([*(Tiling(splits + 1, False) for splits in range(_MOST_SPLITS)), *clusters], key=microseconds)
+
+
+def attend_token(
+    operands: Mapping[str, jax.Array],
+    group: int,
+    offsets: Mapping[str, int],
+    preparation: Preparation,
+    scale: float,
+    tiling: Tiling,
+) -> list[jax.Array]:
+    """Returns the output `[B, KV heads, group x D]` and, if there are `k` and `v`, the new keys and values.
+
+    `q`, `k` and `v` are `[B, features]`, and the heads of the last two start at their `offsets`.
+    """
+    keys = operands["keys"]
+    batch, _, kv_heads, head_dim = keys.shape
+    is_merged_later = tiling.splits > 1 and not tiling.clustered
+    partials = (batch * kv_heads * group, tiling.splits, head_dim + 4) if is_merged_later else (0,)
+    results = [
+        jax.ShapeDtypeStruct((batch, kv_heads * group * head_dim), keys.dtype),
+        jax.ShapeDtypeStruct(partials, jnp.float32),
+        *[jax.ShapeDtypeStruct(keys.shape, keys.dtype)] * (2 if "k" in operands else 0),
+    ]
+    optional = [name for name in ("k", "v", "q_gain", "k_gain") if name in operands]
+    integers = {
+        **{name: position for position, name in enumerate(optional)},
+        **{f"{name}_offset": offset for name, offset in offsets.items()},
+        **tiling._asdict(),
+        "group": group,
+        "gated": preparation.gated,
+        "normalize_v": preparation.normalize_values,
+    }
+    call = jax.ffi.ffi_call(
+        "nvfp4_attention", results, input_output_aliases={1: 2, 2: 3} if "k" in operands else {}
+    )
+    mixed, _, *cache = call(
+        *(operands[name] for name in ("q", "keys", "values", "positions", "cos", "sin", *optional)),
+        **{name: np.int32(value) for name, value in integers.items()},
+        scale=np.float32(scale),
+        norm_epsilon=np.float32(preparation.norm_epsilon),
+        gain_offset=np.float32(preparation.gain_offset),
+    )
+    return [mixed.reshape(batch, kv_heads, -1), *cache]
