@@ -122,16 +122,22 @@ class Attention(Projections):
         mixed, *written = operations.attend_token(operation, operands)
         if not appends:
             return mixed, None
-        step.shared["attention", spec.shared_as] = visible = _Visible(cache=KeysValues(*written))
-        return mixed, visible.cache
+        return mixed, self._share(step, _Visible(cache=KeysValues(*written))).cache
+
+    def _share(self, step: Step, visible: _Visible) -> _Visible:
+        if self.spec.shared_as is not None:
+            step.shared["attention", self.spec.shared_as] = visible
+        return visible
 
     def _attend_tokens(self, outputs: Sequence[jax.Array], step: Step, past: Any) -> tuple[jax.Array, Any]:
         spec, heads, gains, present = self.spec, self._heads(outputs), self._gains(), None
         rotate = step.rotation(spec.rope, spec.head_dim)
         if "k" in heads:
             new = self.preparation.keys_values(heads["k"], heads["v"], gains.get("k_gain"), rotate)
-            step.shared["attention", spec.shared_as], present = _append(past, new, step, spec.window)
-        new, cache, first, window = step.shared["attention", spec.shared_as]
+            visible, present = _append(past, new, step, spec.window)
+            new, cache, first, window = self._share(step, visible)
+        else:
+            new, cache, first, window = step.shared["attention", spec.shared_as]
         q = self.preparation.queries(heads["q"], gains.get("q_gain"), rotate, spec.head_dim)
         if cache is None:
             mixed = operations.attend_sequence(q, new, spec.scale, window)
