@@ -122,7 +122,7 @@ def test_whole_sequences_and_their_gradients(window, head_dim):
         )
         return mixed, *pull_back(cotangent)
 
-    with jax.default_matmul_precision("highest"):
+    with jax.default_device("cpu"):
         precise = both_passes(*(x.astype(np.float32) for x in (q, k, v, cotangent)))
     np.testing.assert_allclose(precise[0], whole(q, k, v, window), atol=1e-4)
     for result, expected in zip(both_passes(q, k, v, cotangent), precise, strict=True):

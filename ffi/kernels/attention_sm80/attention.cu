@@ -65,21 +65,33 @@ class Mainloop {
     if (first_key_ < p.capacity) load(keys_, p.keys, first_key_), load(values_, p.values, first_key_);
   }
 
+  // Has L2 fetch the second tile, so that memory works while the new token is prepared. Later ones gain
+  // nothing.
+  __device__ void prefetch(int count) const {
+    const int lane = threadIdx.x % 32, key = first_key_ + step() + lane % kTileKeys;
+    if (key >= count) return;
+    const T* row = static_cast<const T*>(lane < kTileKeys ? p_.keys : p_.values) + offset_ - 8 * t_ +
+                   int64_t{key} * (p_.kv_heads * p_.head_dim);
+#pragma unroll
+    for (int d = 0; d < kDim / kHalves; d += 128 / sizeof(T)) {
+      if (first_feature_ - 8 * t_ + d < p_.head_dim) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + d));
+    }
+  }
+
   // Attends to the first `count` entries of the cache. `own` is that of the new token, or -1.
   __device__ void run(int heads, int count, int own) {
-    const int step = kWarps / kHalves * p_.splits * kTileKeys;
     const T* query = shared_.token[min(g_, heads - 1)] + first_feature_;
-    for (int first = first_key_, parity = 0; first < count; first += step, parity ^= 1) {
-      const bool has_own = unsigned(own - first) < kTileKeys, has_more = first + step < count;
+    for (int first = first_key_, parity = 0; first < count; first += step(), parity ^= 1) {
+      const bool has_own = unsigned(own - first) < kTileKeys, has_more = first + step() < count;
       if (has_own) replace(keys_, shared_.token[heads], own - first);
       const float4 scores = score(query, parity);
-      if (has_more) load(keys_, p_.keys, first + step);
+      if (has_more) load(keys_, p_.keys, first + step());
       const uint2 weights = soften(scores, count - first);
 
       if (has_own) replace(values_, shared_.token[heads + 1], own - first);
       if (count - first < kTileKeys) clear_from(count - first);
       accumulate(weights);
-      if (has_more) load(values_, p_.values, first + step);
+      if (has_more) load(values_, p_.values, first + step());
     }
   }
 
@@ -102,6 +114,8 @@ class Mainloop {
  private:
   static constexpr int kHalves = kWarpsPerTile<kDim>, kVectors = kDim / kHalves / 32;
   using Tile = uint4[2][kVectors];
+
+  __device__ int step() const { return kWarps / kHalves * p_.splits * kTileKeys; }
 
   // Features past head_dim stay zero, and keys past the capacity repeat the last.
   __device__ void load(Tile& tile, const void* cache, int first) const {
@@ -312,6 +326,8 @@ __global__ void __launch_bounds__(kThreads, 1) nvfp4_attention(const __grid_cons
     if (threadIdx.x == 0) barrier_init(shared_address(&shared.barrier), 1), fence_barrier_init();
     cluster_arrive();
   }
+  const int count = min(position, uint32_t(p.capacity - 1)) + 1;
+  mainloop.prefetch(count);
   head.finish(row < rows ? shared.token[row] : nullptr);
   if (const int next = row + kRowsAtOnce; kRowsAtOnce < kTileHeads + 2 && next < rows)
     start_row<T, kDim, kAligned>(p, work, next, rows).finish(shared.token[next]);
@@ -319,7 +335,7 @@ __global__ void __launch_bounds__(kThreads, 1) nvfp4_attention(const __grid_cons
 
   const int own = p.k.data ? int(position % p.capacity) : -1;
   if (p.k.data && blockIdx.x == 0) append<T, kDim, kAligned>(p, work, shared, own);
-  mainloop.run(work.heads, min(position, uint32_t(p.capacity - 1)) + 1, own);
+  mainloop.run(work.heads, count, own);
   mainloop.store_partial(work.heads);
   __syncthreads();
   finish<T, kDim, kAligned>(p, work, shared);
