@@ -118,6 +118,10 @@ TOKENS = [
 
 
 def tilings(gpu):
-    """One of each way to merge."""
+    """One of each way to merge, and both sizes of block."""
     clusters = (2, 8) if gpu.architecture >= 90 else ()
-    return [kernel.Tiling(1, False), kernel.Tiling(19, False), *(kernel.Tiling(n, True) for n in clusters)]
+    return [
+        kernel.Tiling(1, False, 4),
+        kernel.Tiling(19, False, 8),
+        *(kernel.Tiling(n, True, 4 if n == 2 else 8) for n in clusters),
+    ]

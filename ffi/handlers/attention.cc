@@ -106,7 +106,8 @@ ffi::Error run(cudaStream_t stream, int32_t ordinal, Buffer q, Buffer keys, Buff
 
   Device device;
   NVFP4_RETURN_IF_ERROR(describe_device(ordinal, &device));
-  p.splits = integer("splits"), p.clustered = integer("clustered");
+  p.splits = integer("splits"), p.clustered = integer("clustered"), p.warps = integer("warps");
+  NVFP4_RETURN_IF_ERROR(require(p.warps == 4 || p.warps == kMaxAttentionWarps, "4 or 8 warps"));
   NVFP4_RETURN_IF_ERROR(require(device.capability >= 80, "SM80 or later"));
   NVFP4_RETURN_IF_ERROR(require(p.splits > 0 && p.splits <= kMaxSplits, "1 to 1024 splits"));
   if (p.clustered) {

@@ -64,7 +64,7 @@ def test_one_token_in_the_form_that_this_device_gets(token, dtype):
 @pytest.mark.parametrize("gpu", described_gpus.GPUS.values(), ids=lambda gpu: gpu.name)
 def test_every_plan_is_one_that_the_handler_takes(gpu):
     for batch, capacity, kv_heads in np.ndindex(5, 9, 3):
-        splits, clustered = kernel.plan(gpu, 3**batch, 4**capacity + 1, 2**kv_heads, 4, 128)
+        splits, clustered, _ = kernel.plan(gpu, 3**batch, 4**capacity + 1, 2**kv_heads, 4, 128)
         assert 1 <= splits <= 1024 and (not clustered or (gpu.capability >= 90 and splits in (2, 4, 8)))
 
 

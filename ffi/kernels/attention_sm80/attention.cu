@@ -24,14 +24,15 @@ namespace nvfp4 {
 namespace attention {
 namespace {
 
-constexpr int kWarps = 8, kThreads = 32 * kWarps, kTileKeys = 16, kTileHeads = 8;
+constexpr int kTileKeys = 16, kTileHeads = 8;
 
 template <int kDim>
 constexpr int kWarpsPerTile = kDim > 256 ? 2 : 1;
 
 template <class T, int kDim>
 struct Shared {
-  static constexpr int kRow = attention_partial_floats(kDim), kTiles = kWarps / kWarpsPerTile<kDim>;
+  static constexpr int kRow = attention_partial_floats(kDim),
+                       kTiles = kMaxAttentionWarps / kWarpsPerTile<kDim>;
 
   // The queries, then the key and the value. The padding puts neighbouring rows in different banks.
   alignas(16) T token[kTileHeads + 2][kDim + 32];
@@ -115,7 +116,7 @@ class Mainloop {
   static constexpr int kHalves = kWarpsPerTile<kDim>, kVectors = kDim / kHalves / 32;
   using Tile = uint4[2][kVectors];
 
-  __device__ int step() const { return kWarps / kHalves * p_.splits * kTileKeys; }
+  __device__ int step() const { return p_.warps / kHalves * p_.splits * kTileKeys; }
 
   // Features past head_dim stay zero, and keys past the capacity repeat the last.
   __device__ void load(Tile& tile, const void* cache, int first) const {
@@ -278,10 +279,11 @@ __device__ __forceinline__ void finish(const AttentionProblem& p, const Work& wo
   constexpr int kRow = Shared<T, kDim>::kRow, kTiles = Shared<T, kDim>::kTiles, kQuads = kDim / 4;
   const uint32_t barrier = shared_address(&shared.barrier);
   if (p.clustered) cluster_wait();
-  for (int i = threadIdx.x; i < work.heads * kQuads; i += kThreads) {
+  for (int i = threadIdx.x; i < work.heads * kQuads; i += blockDim.x) {
     const int head = i / kQuads, quad = i % kQuads;
     if (4 * quad >= p.head_dim) continue;
-    const Partial total = merge<kTiles>(shared.of_warps[0][head], kTileHeads * kRow, kTiles, kDim, quad);
+    const Partial total =
+        merge<kTiles>(shared.of_warps[0][head], kTileHeads * kRow, p.warps / kWarpsPerTile<kDim>, kDim, quad);
     const float4 statistics = {total.largest, total.sum};
     if (p.splits == 1) {
       store_result<T, kAligned>(p, work.sequence, work.first_head + head, quad, total);
@@ -302,7 +304,7 @@ __device__ __forceinline__ void finish(const AttentionProblem& p, const Work& wo
   const int owned = ceil_div(work.heads - work.split, p.splits);
   if (threadIdx.x == 0) barrier_expect(barrier, owned * p.splits * 4 * attention_partial_floats(p.head_dim));
   barrier_wait<Scope::kCluster>(barrier, 0);
-  for (int i = threadIdx.x; i < owned * kQuads; i += kThreads) {
+  for (int i = threadIdx.x; i < owned * kQuads; i += blockDim.x) {
     const int first = i / kQuads * p.splits, quad = i % kQuads;
     if (4 * quad >= p.head_dim) continue;
     store_result<T, kAligned>(
@@ -312,13 +314,14 @@ __device__ __forceinline__ void finish(const AttentionProblem& p, const Work& wo
 }
 
 template <class T, int kDim, bool kAligned>
-__global__ void __launch_bounds__(kThreads, 1) nvfp4_attention(const __grid_constant__ AttentionProblem p) {
+__global__ void __launch_bounds__(32 * kMaxAttentionWarps, 1)
+    nvfp4_attention(const __grid_constant__ AttentionProblem p) {
   extern __shared__ __align__(16) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<T, kDim>*>(memory);
   const Work work(p);
   const uint32_t position = load_global<uint32_t, kAligned>(p.positions + work.sequence);
 
-  constexpr int kLanes = TokenHead<T, kDim, kAligned>::kLanes, kRowsAtOnce = kThreads / kLanes;
+  constexpr int kLanes = TokenHead<T, kDim, kAligned>::kLanes;
   const int rows = work.heads + (p.k.data ? 2 : 0), row = threadIdx.x / kLanes;
   const auto head = start_row<T, kDim, kAligned>(p, work, row, rows);
   Mainloop<T, kDim, kAligned> mainloop(p, shared, work.sequence, work.kv_head);
@@ -329,8 +332,10 @@ __global__ void __launch_bounds__(kThreads, 1) nvfp4_attention(const __grid_cons
   const int count = min(position, uint32_t(p.capacity - 1)) + 1;
   mainloop.prefetch(count);
   head.finish(row < rows ? shared.token[row] : nullptr);
-  if (const int next = row + kRowsAtOnce; kRowsAtOnce < kTileHeads + 2 && next < rows)
-    start_row<T, kDim, kAligned>(p, work, next, rows).finish(shared.token[next]);
+  // A warp takes part as a whole, for its shuffles.
+  for (int next = row + blockDim.x / kLanes; next - threadIdx.x % 32 / kLanes < rows;
+       next += blockDim.x / kLanes)
+    start_row<T, kDim, kAligned>(p, work, next, rows).finish(next < rows ? shared.token[next] : nullptr);
   __syncthreads();
 
   const int own = p.k.data ? int(position % p.capacity) : -1;
@@ -353,8 +358,8 @@ __global__ void __launch_bounds__(kMaxAttentionHeadDim / 4)
 
 template <class T, int kDim, bool kAligned>
 cudaError_t launch_kernels(const AttentionProblem& p, cudaStream_t stream) {
-  const LaunchShape shape = {dim3(ceil_div(p.group, kTileHeads) * p.splits, p.batch, p.kv_heads), kThreads,
-                             sizeof(Shared<T, kDim>), p.clustered ? p.splits : 1};
+  const LaunchShape shape = {dim3(ceil_div(p.group, kTileHeads) * p.splits, p.batch, p.kv_heads),
+                             dim3(32 * p.warps), sizeof(Shared<T, kDim>), p.clustered ? p.splits : 1};
   if (auto status = launch(preloaded<nvfp4_attention<T, kDim, kAligned>>(), shape, stream, p)) return status;
   if (p.clustered || p.splits == 1) return cudaSuccess;
   return launch(preloaded<nvfp4_attention_merge<T, kAligned>>(),

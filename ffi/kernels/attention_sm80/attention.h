@@ -10,7 +10,7 @@
 namespace nvfp4 {
 
 constexpr int kMaxAttentionHeadDim = 512;
-constexpr int kMaxAttentionCluster = 8;
+constexpr int kMaxAttentionCluster = 8, kMaxAttentionWarps = 8;
 
 // A partial result is the unnormalized output of a head, then its largest score, its sum and two unused
 // floats.
@@ -42,6 +42,8 @@ struct AttentionProblem {
   const int32_t* positions;  // [batch]
 
   void* out;  // [batch, kv_heads x group x head_dim]
+
+  int warps;  // Of a block: 4 or 8.
 
   // How many blocks share a KV head's tokens. They are one cluster, or else merged by a second launch.
   int splits;

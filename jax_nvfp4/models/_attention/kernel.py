@@ -15,18 +15,20 @@ _BLOCK_HEADS = 8
 _MOST_SPLITS = 64
 _MOST_SEQUENCES = 65535
 
-# Fitted on an H200. Rates are in bytes a microsecond, for one SM alone and for each when all of them read.
-_RATE_ALONE, _RATE_SHARED = 60e3, 34e3
-_BLOCK_US, _CLUSTER_US, _LAUNCH_US = 3.0, 0.5, 2.3
+# Fitted on an H200. Rates are in bytes a microsecond: for a block alone, by its warps, and for each SM when
+# all of them read.
+_RATE_ALONE, _RATE_SHARED = {8: 60e3, 4: 34e3}, 34e3
+_BLOCK_US, _CLUSTER_US, _LAUNCH_US, _SPLIT_US = {8: 3.0, 4: 3.5}, 0.5, 1.8, 0.04
 # A cluster lies within one group of SMs, so large ones leave some SMs idle.
 _SHARE_OF_SMS = {2: 1.0, 4: 0.85, 8: 0.8}
 
 
 class Tiling(NamedTuple):
-    """How many blocks share a KV head's keys, and whether as a cluster. If not, a second launch merges."""
+    """`splits` blocks of `warps` share a KV head's keys. A cluster or a second launch merges them."""
 
     splits: int
     clustered: bool
+    warps: int
 
 
 def takes(gpu: Gpu | None, operands: Mapping[str, jax.Array]) -> bool:
@@ -45,18 +47,24 @@ def plan(gpu: Gpu, batch: int, capacity: int, kv_heads: int, group: int, head_di
     def microseconds(tiling: Tiling) -> float:
         blocks = batch * kv_heads * -(-group // _BLOCK_HEADS) * tiling.splits
         block_bytes = 4 * head_dim * capacity / tiling.splits
-        slots = max(1, int(gpu.sm_count * (_SHARE_OF_SMS[tiling.splits] if tiling.clustered else 1)))
+        # Registers decide how many blocks an SM holds. Several hide each other's start and end.
+        resident = (16 if head_dim <= 64 else 12 if head_dim <= 128 else 8) // tiling.warps
+        slots = max(
+            1, int(gpu.sm_count * resident * (_SHARE_OF_SMS[tiling.splits] if tiling.clustered else 1))
+        )
 
         def wave(size: int) -> float:
-            # A smooth maximum of the times that the SM and the memory need.
-            slowness = (_RATE_ALONE**-3 + (size / gpu.sm_count / _RATE_SHARED) ** 3) ** (1 / 3)
-            return size and _BLOCK_US + block_bytes * slowness
+            # A smooth maximum of the times that the block and the memory need.
+            alone, shared = 1 / _RATE_ALONE[tiling.warps], size / gpu.sm_count / _RATE_SHARED
+            return size and _BLOCK_US[tiling.warps] + block_bytes * (alone**3 + shared**3) ** (1 / 3)
 
-        merge = _CLUSTER_US if tiling.clustered else _LAUNCH_US * (tiling.splits > 1)
+        launch = (tiling.splits > 1) * (_LAUNCH_US + _SPLIT_US * tiling.splits)
+        merge = _CLUSTER_US if tiling.clustered else launch
         return blocks // slots * wave(slots) + wave(blocks % slots) + merge
 
-    clusters = [Tiling(size, True) for size in _SHARE_OF_SMS if gpu.architecture >= 90]
-    return min([*(Tiling(splits + 1, False) for splits in range(_MOST_SPLITS)), *clusters], key=microseconds)
+    ways = [(splits + 1, False) for splits in range(_MOST_SPLITS)]
+    ways += [(size, True) for size in _SHARE_OF_SMS if gpu.architecture >= 90]
+    return min((Tiling(*way, warps) for warps in _RATE_ALONE for way in ways), key=microseconds)
 
 
 def attend_token(
