@@ -19,6 +19,7 @@ from tilings import planned, run_all, run_transposed, transposed_tilings, with_f
 
 import jax_nvfp4 as nvfp4
 from jax_nvfp4._primitive.devices import default_gpu
+from jax_nvfp4.models._likeliest import likeliest
 from jax_nvfp4.models._router import router_logits
 
 
@@ -107,6 +108,11 @@ if must_run_here("mma"):
             results = jax.jit(functools.partial(token.run_kernel, tiling=tiling))(operands)
             token.assert_close(results, token.expected(operands))
             print("attention", token.head_dim, tiling, flush=True)
+
+logits = normal(3, 9001, dtype=F32)
+kept = jax.jit(likeliest)(logits, np.ones(logits.shape, np.uint32), np.uint32([1, 50, 10000]))
+assert np.asarray(kept).sum(-1).tolist() == [1, 50, 9001]
+print("likeliest", flush=True)
 
 if must_run_here("sm120"):
     x, w = normal(33, 96, dtype=BF16), random_weight(96, 136)

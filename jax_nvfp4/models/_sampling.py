@@ -1,12 +1,16 @@
 """Chooses the next token from logits."""
 
 import dataclasses
-import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jax_nvfp4.models._likeliest import UNLIMITED, likeliest
+
+_CERTAINTY = 2**30  # top_p counts probability in units of one over this.
 
 
 def check_integer(name: str, value: object, lowest: int) -> None:
@@ -48,9 +52,8 @@ class Sampling:
         return Sampler(
             key=np.array(divmod(int(self.seed) % 2**64, 2**32), np.uint32),
             temperature=np.float32(self.temperature),
-            top_k=np.float32(self.top_k or np.inf),
-            # Rounding can take a sum of probabilities past 1.
-            top_p=np.float32(np.inf if self.top_p == 1 else self.top_p),
+            top_k=np.uint32(min(self.top_k or UNLIMITED, UNLIMITED)),
+            top_p=np.uint32(UNLIMITED if self.top_p == 1 else math.ceil(self.top_p * _CERTAINTY)),
             min_p=np.float32(self.min_p),
             repetition_penalty=np.float32(self.repetition_penalty),
             seen=seen,
@@ -61,6 +64,7 @@ class Sampler(NamedTuple):
     """`Sampling` as arrays, so that one compiled program serves all its values.
 
     Attributes:
+        top_k, top_p: Budgets for `likeliest`.
         seen: Bool `[B, vocabulary]`: the tokens that each sequence holds.
     """
 
@@ -78,43 +82,13 @@ class Sampler(NamedTuple):
         logits = jnp.where(self.seen, penalized, logits)
         scaled = (logits - logits.max(-1, keepdims=True)) / jnp.maximum(self.temperature, 1e-30)
         weights = jnp.exp(scaled)
-        kept = _likeliest(logits, jnp.ones_like(weights), self.top_k)
+        kept = likeliest(logits, jnp.ones(logits.shape, jnp.uint32), self.top_k)
         weights = jnp.where(kept, weights, 0)
-        total = weights.sum(-1, keepdims=True)
-        kept &= _likeliest(logits, weights, jnp.maximum(self.top_p * total, 0.5)) & (weights >= self.min_p)
+        chances = jnp.round(weights * (_CERTAINTY / weights.sum(-1, keepdims=True))).astype(jnp.uint32)
+        kept &= likeliest(logits, chances, self.top_p) & (weights >= self.min_p)
 
         key = jax.random.fold_in(jax.random.wrap_key_data(self.key, impl="threefry2x32"), step)
         drawn = jax.random.categorical(key, jnp.where(kept, scaled, -jnp.inf))
         tokens = jnp.where(self.temperature == 0, logits.argmax(-1), drawn).astype(jnp.int32)
         indices = jnp.arange(logits.shape[-1], dtype=jnp.int32)[None]
         return tokens, self._replace(seen=self.seen | (indices == tokens[:, None]))
-
-
-def _likeliest(logits: jax.Array, weights: jax.Array, budget: jax.Array) -> jax.Array:
-    """Marks the likeliest tokens of each row, until their `weights` reach `budget`. Ties go to the first.
-
-    It searches for the last token's logit, a few bits at a time, which costs a fraction of a sort.
-    """
-    bits = jax.lax.bitcast_convert_type(logits, jnp.uint32)
-    ranks = jnp.where(bits >> 31 == 1, ~bits, bits | np.uint32(2**31))  # Ordered as the logits are.
-    budget = jnp.broadcast_to(budget, (len(logits), 1))
-
-    def search(width: int, unroll: bool) -> jax.Array:
-        def narrow(i: jax.Array, cutoff: jax.Array) -> jax.Array:
-            shift = (32 - width * (i + 1)).astype(jnp.uint32)
-            tried = cutoff + (jnp.arange(1, 2**width, dtype=jnp.uint32)[None] << shift)
-            sums = jnp.where(ranks[:, None] >= tried[..., None], weights[:, None], 0).sum(-1)
-            return jnp.where(sums >= budget, tried, cutoff).max(-1, keepdims=True)
-
-        lowest = jnp.zeros(budget.shape, jnp.uint32)
-        cutoff = jax.lax.fori_loop(np.int32(0), np.int32(32 // width), narrow, lowest, unroll=unroll)
-        above = jnp.where(ranks > cutoff, weights, 0).sum(-1, keepdims=True)
-        tied = jnp.where(ranks == cutoff, weights, 0)
-        return (ranks > cutoff) | ((ranks == cutoff) & (above + (tied.cumsum(-1) - tied) < budget))
-
-    def search_if_limited() -> jax.Array:
-        everything = functools.partial(jnp.ones, logits.shape, bool)
-        return jax.lax.cond(jnp.isinf(budget).all(), everything, functools.partial(search, 1, False))
-
-    # On a GPU, a branch would wait for the host, and each launch costs more than its comparisons.
-    return jax.lax.platform_dependent(cpu=search_if_limited, default=functools.partial(search, 4, True))
