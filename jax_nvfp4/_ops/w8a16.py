@@ -30,10 +30,12 @@ from jax_nvfp4._primitive.operation import (
 )
 from jax_nvfp4._primitive.product import default_precision
 
-# The limits of ffi/kernels/w8a16_sm80.
-_STEP_K, _TILE_K, _MOST_GROUPS, _MOST_GROUPED_ROWS = 16, 128, 1024, 2**16
-# With more rows than this, XLA's GEMM is faster.
-_MOST_ROWS = 32
+# The limits of ffi/handlers/w8a16.cc.
+_STEP_K, _TILE_K, _MOST_GROUPS, _MOST_ROWS = 16, 128, 1024, 2**18
+# Past this many rows, Hopper's kernel is faster than the one for every GPU.
+_FEW_ROWS = 8
+# Past this many, widening the whole weight for XLA's GEMM is.
+_MANY_ROWS = 32
 
 
 @jax.tree_util.register_dataclass
@@ -106,9 +108,9 @@ class W8A16(Operation):
     def compute(self, gpu: Gpu | None, operands: Operands) -> Results:
         x, w = operands["x"], FP8Array(operands["values"], operands["scale_bits"], self.tile_k)
         optional = {name: operands.get(name) for name in ("residual", "group_sizes")}
-        if self._has_kernel(gpu, x, w):
+        if kernel := self._kernel(gpu, x, w):
             result = jax.ShapeDtypeStruct((len(x), w.shape[-2]), self.dtype)
-            return [extension.custom_call("w8a16", result, (x, w.values, w.scale_bits), optional)]
+            return [extension.custom_call(kernel, result, (x, w.values, w.scale_bits), optional)]
         y = self.each_matrix(self._forward, x, w, optional["group_sizes"], w.shape[-2])
         return [_plus(y, optional["residual"]).astype(self.dtype)]
 
@@ -142,18 +144,21 @@ class W8A16(Operation):
         dimensions = ((x.ndim - 1,), (w_axis,)), ((), ())
         return lax.dot_general(x, w, dimensions, precision or "default", preferred_element_type=jnp.float32)
 
-    def _has_kernel(self, gpu: Gpu | None, x: jax.Array, w: FP8Array) -> bool:
+    def _kernel(self, gpu: Gpu | None, x: jax.Array, w: FP8Array) -> str | None:
         (m, k), groups = x.shape, len(w.values) if self.grouped else 0
-        return (
-            gpu is not None
-            and gpu.architecture >= 80
+        if gpu is None or not (
+            gpu.architecture >= 80
             and x.dtype in (jnp.bfloat16, jnp.float16)
             and isinstance(m, int)
-            and 0 < m <= (_MOST_GROUPED_ROWS if self.grouped else _MOST_ROWS)
+            and 0 < m <= _MOST_ROWS
             and k % _STEP_K == 0
             and self.tile_k in (0, _TILE_K)
             and groups <= _MOST_GROUPS
-        )
+        ):
+            return None
+        if "wgmma" in gpu.implementations and w.shape[-2] % 4 == 0 and m > _FEW_ROWS * max(groups // 4, 1):
+            return "w8a16_wgmma"
+        return "w8a16" if self.grouped or m <= _MANY_ROWS else None
 
 
 def _plus(y: jax.Array, residual: jax.Array | None) -> jax.Array:

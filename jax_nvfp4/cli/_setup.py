@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 import sys
 from typing import Any
 
@@ -17,6 +18,7 @@ from jax_nvfp4.cli._arguments import QUANTIZE_X
 from jax_nvfp4.models._fields import Fields
 from jax_nvfp4.models._sampling import Sampling
 from jax_nvfp4.nnx import PackedParam, configure, quantize_model
+from jax_nvfp4.nnx._param import SwappedParam
 
 _TRUNCATIONS = ("top_k", "top_p", "min_p")
 # Settings of a generation config that would change the answer, with the values at which they do not.
@@ -104,8 +106,9 @@ def swap(model: models.Decoder, options: argparse.Namespace) -> str:
 
 def _swap(model: models.Decoder, options: argparse.Namespace) -> str:
     before = tree_bytes(nnx.state(model))
-    if packed := [param for _, param in packed_params(model)]:
-        dense = before + sum(param.weight.size * model.dtype.itemsize - tree_bytes(param) for param in packed)
+    if packed_params(model):
+        swapped = (module for _, module in nnx.iter_modules(model) if isinstance(module, SwappedParam))
+        dense = before + sum(math.prod(one.shape) * model.dtype.itemsize - tree_bytes(one) for one in swapped)
         return f"{format_bytes(dense)} in {model.dtype} -> {format_bytes(before)} as stored, in NVFP4"
     if options.no_swap:
         return f"{format_bytes(before)} in {model.dtype}"

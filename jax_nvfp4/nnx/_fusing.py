@@ -1,7 +1,8 @@
 """Calls linear layers or experts with the fused forms of `matmul` and `ragged_dot`, whatever they hold.
 
-Layers that are only an NVFP4 weight and a bias become one fused product. Any others, such as dense, adapted
-or calibrating ones, are called as they are, with the forms in plain JAX around them.
+Layers that are only an NVFP4 weight and a bias become one fused product. An FP8 layer's kernel adds the
+residual. Any others, such as dense, adapted or calibrating ones, are called as they are, with the forms in
+plain JAX around them.
 """
 
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from jax_nvfp4._format.fusion import Fusion, RMSNorm
 from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._ops.ragged_dot import ragged_dot
 from jax_nvfp4._swap.modes import zero
+from jax_nvfp4.nnx._fp8 import FP8Param
 from jax_nvfp4.nnx._layers import Experts, Linear
 from jax_nvfp4.nnx._param import PackedParam
 
@@ -47,6 +49,9 @@ def call_layers(
     if "combine" in arrays:
         arrays["combine_positions"], arrays["combine_weights"] = arrays.pop("combine")
     rows = fusion.before(Fusion(), arrays | {"x": x if norm is None else norm(x)})
+    if gated is None and arrays.keys() == {"residual"} and _adds_in_fp8(layers[0], rows, arrays["residual"]):
+        [layer] = layers
+        return [layer.kernel.multiply(rows, None, residual=arrays["residual"])]
     outputs = [layer(rows) if group_sizes is None else layer(rows, group_sizes) for layer in layers]
     return fusion.after(Fusion(activation=gated), arrays, outputs, outputs[0].dtype)
 
@@ -60,13 +65,20 @@ def _are_one_product(layers: Sequence[Any], x: jax.Array) -> bool:
     return len(modes) == 1
 
 
-def _is_bare(layer: Any, x: jax.Array) -> bool:
-    """Whether calling the layer would only multiply `x`, as it is, by an NVFP4 weight and add a bias."""
-    if type(layer) not in (Linear, Experts) or type(layer.kernel) is not PackedParam:
+def _adds_in_fp8(layer: Any, x: jax.Array, residual: jax.Array) -> bool:
+    is_linear = type(layer) is Linear and layer.bias is None
+    return is_linear and _is_bare(layer, x, FP8Param) and residual.dtype == x.dtype
+
+
+def _is_bare(layer: Any, x: jax.Array, kind: type = PackedParam) -> bool:
+    """Whether calling the layer would only multiply `x`, as it is, by a `kind` of weight and add a bias."""
+    if type(layer) not in (Linear, Experts) or type(layer.kernel) is not kind:
         return False
-    param, bias = layer.kernel, getattr(layer, "bias", None)
+    param: Any = layer.kernel
+    bias = getattr(layer, "bias", None)
     options = (getattr(layer, name, None) for name in ("precision", "preferred_element_type"))
-    if any(extra is not None for extra in (param.lora_a, param.pre_quant_scale_bits, *options)):
+    extras = (getattr(param, name, None) for name in ("lora_a", "pre_quant_scale_bits"))
+    if any(extra is not None for extra in (*extras, *options)):
         return False
     promoted = dtypes.canonicalize_dtype(
         x, zero(param.dtype), None if bias is None else bias[...], dtype=layer.dtype

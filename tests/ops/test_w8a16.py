@@ -9,6 +9,7 @@ from fp8_weights import E4M3, random_fp8
 from offsets import run_at_offsets
 from oracle import BF16, F16, F32, TOLERANCE, error, f64, normal
 
+from jax_nvfp4._backends.common.extension import custom_call
 from jax_nvfp4._ops.w8a16 import FP8Array, w8a16_matmul, w8a16_ragged_dot
 
 DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -58,8 +59,30 @@ def test_experts(device, m, tile_k):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("grouped", "tile_k", "dtype"), [(False, 0, BF16), (False, 128, F16), (True, 0, F16)]
+)
+def test_every_tiling_on_hopper(grouped, tile_k, dtype):
+    if jax.devices()[0].compute_capability != "9.0":
+        pytest.skip("needs SM90")
+    (w, dense), x = random_fp8(3, 268, 1424, tile_k=tile_k), normal(300, 1424, dtype=dtype)
+    sizes, residual = np.int32([270, 0, 19]), normal(300, 268, dtype=dtype)
+    w, optional = (w, {"group_sizes": sizes}) if grouped else (w[0], {"residual": residual})
+    right = oracle.ragged_dot(x, dense, sizes) if grouped else f64(x) @ dense[0] + f64(residual)
+    tilings = [
+        {"tile_m": m, "split_k": s} for m in (16, 32, 64, 128, 256)[: 4 if tile_k else 5] for s in (1, 8)
+    ]
+
+    def products(*operands):
+        return [custom_call("w8a16_wgmma", residual, operands, optional, tiling) for tiling in tilings]
+
+    for tiling, y in zip(tilings, jax.jit(products)(x, w.values, w.scale_bits), strict=True):
+        assert error(y, right) < TOLERANCE[dtype], tiling
+
+
+@pytest.mark.gpu
 def test_operands_at_odd_addresses():
-    (w, dense), x, residual = random_fp8(64, 384), normal(10, 384, dtype=BF16), normal(10, 64, dtype=BF16)
+    (w, dense), x, residual = random_fp8(64, 3072), normal(10, 3072, dtype=BF16), normal(10, 64, dtype=BF16)
     [y] = run_at_offsets(w8a16_matmul, (x, w, residual), lambda count: [(1,) * count]).values()
     assert error(y, f64(x) @ dense + f64(residual)) < TOLERANCE[BF16]
 
@@ -85,6 +108,7 @@ def test_a_sharded_weight_is_not_gathered(spec, tile_k):
 
 
 @needs_compiler
-def test_few_rows_take_the_kernel():
-    program = compile_for_gpu(w8a16_matmul, normal(2, 1, 256, dtype=BF16), random_fp8(64, 256)[0])
-    assert kernels_in(program) == ["w8a16"]
+@pytest.mark.parametrize(("length", "kernel"), [(1, "w8a16"), (300, "w8a16_wgmma")])
+def test_the_weight_reaches_a_kernel_in_8_bits(length, kernel):
+    program = compile_for_gpu(w8a16_matmul, normal(2, length, 256, dtype=BF16), random_fp8(64, 256)[0])
+    assert kernels_in(program) == [kernel]

@@ -10,37 +10,19 @@
 //   lane 4 g + t      n = g and g + 8 of each tile, m = g of each tile, and k = 16 t ... 16 t + 15 of each
 //                     half of a chunk
 //
-// A chunk is one 128-byte line of each row, and a warp has two in flight. Blocks are small and many, which
-// spreads any N over the GPU with no planning.
-#include <algorithm>
-
+// A chunk is one 128-byte line of each row, and a warp has one in flight: more warps beat a deeper
+// pipeline. Blocks are small and many, which spreads any N over the GPU with no planning.
 #include "kernels/common/launch.cuh"
 #include "kernels/common/m_tiles.cuh"
 #include "kernels/common/unaligned.cuh"
 #include "kernels/ptx/sm80.cuh"
 #include "kernels/w8a16_sm80/w8a16.h"
+#include "kernels/w8a16_sm80/widen.cuh"
 
 namespace nvfp4 {
 namespace {
 
 constexpr int kHalfK = kW8A16ChunkK / 2;
-constexpr int kStages = 2;
-
-// Widens bytes 2 kPair and 2 kPair + 1 of a word to two T, exactly. With its bits moved to the low end of T's
-// exponent, a value is too small by the difference of the biases, subnormal ones too.
-template <class T, int kPair>
-__device__ __forceinline__ uint32_t widen(uint32_t word) {
-  uint32_t extended, result;  // Each byte, under eight copies of its sign.
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "n"(kPair ? 0xB3A2 : 0x9180));
-  if constexpr (std::is_same_v<T, __half>) {
-    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(extended << 7 & 0xBF80BF80), "r"(0x5C005C00));  // 2^8
-  } else {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;"  // 2^120. SM80 has no multiplication alone.
-        : "=r"(result)
-        : "r"(extended << 4 & 0x87F087F0), "r"(0x7B807B80), "r"(0x80008000));
-  }
-  return result;
-}
 
 __device__ __forceinline__ uint32_t word_of(const uint4& words, int i) {
   return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
@@ -59,6 +41,7 @@ struct Tile {
   const int size_n = p.product.n, size_k = p.product.k, first_n = blockIdx.x * 16 * kTilesN;
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   float4 sums[kTilesM][kTilesN] = {};
+  uint4 x[kTilesM][4];  // Of one chunk, by tile and by run of eight k.
 
   // Past the end of K the values are zeros. Past the end of N the last row is read again, and not stored.
   __device__ __forceinline__ void load(Chunk& to, int chunk) const {
@@ -80,30 +63,34 @@ struct Tile {
     }
   }
 
-  __device__ __forceinline__ uint4 load_x(int m, int k) const {
-    if (m >= rows.size || k >= size_k) return {};
-    const T* from = static_cast<const T*>(p.product.x) + int64_t{rows.begin + m} * size_k + k;
-    return kAligned ? __ldg(reinterpret_cast<const uint4*>(from)) : load_16_bytes(from);
+  __device__ __forceinline__ void load_x(int chunk) {
+#pragma unroll
+    for (int i = 0; i < 4 * kTilesM; ++i) {
+      const int m = i / 4 * 8 + g, k = chunk * kW8A16ChunkK + i % 4 / 2 * kHalfK + 16 * t + i % 2 * 8;
+      const T* from = static_cast<const T*>(p.product.x) + int64_t{rows.begin + m} * size_k + k;
+      uint4& to = x[i / 4][i % 4] = {};
+      if (m < rows.size && k < size_k) {
+        to = kAligned ? __ldg(reinterpret_cast<const uint4*>(from)) : load_16_bytes(from);
+      }
+    }
   }
 
-  __device__ __forceinline__ void multiply(const Chunk& w, int chunk) {
+  __device__ __forceinline__ void multiply(const Chunk& w) {
     float4 unscaled[kTilesM][kTilesN] = {};
 #pragma unroll
-    for (int eighth = 0; eighth < 4; ++eighth) {  // Eight of the lane's k at a time: two MMAs deep.
-      const int half = eighth / 2, k = chunk * kW8A16ChunkK + half * kHalfK + 16 * t + eighth % 2 * 8;
-      uint4 x[kTilesM];
-#pragma unroll
-      for (int i = 0; i < kTilesM; ++i) x[i] = load_x(8 * i + g, k);
+    for (int run = 0; run < 4; ++run) {  // Eight of the lane's k at a time: two MMAs deep.
+      const int half = run / 2;
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
 #pragma unroll
         for (int j = 0; j < kTilesN; ++j) {
-          const uint32_t upper = word_of(w.values[j][0][half], eighth % 2 * 2 + step);
-          const uint32_t lower = word_of(w.values[j][1][half], eighth % 2 * 2 + step);
-          const uint4 a = {widen<T, 0>(upper), widen<T, 0>(lower), widen<T, 1>(upper), widen<T, 1>(lower)};
+          const uint32_t upper = word_of(w.values[j][0][half], run % 2 * 2 + step);
+          const uint32_t lower = word_of(w.values[j][1][half], run % 2 * 2 + step);
+          const uint4 a = {widen<T>(upper, pair_selector(0)), widen<T>(lower, pair_selector(0)),
+                           widen<T>(upper, pair_selector(1)), widen<T>(lower, pair_selector(1))};
 #pragma unroll
           for (int i = 0; i < kTilesM; ++i) {
-            mma_sync<T>(unscaled[i][j], a, word_of(x[i], 2 * step), word_of(x[i], 2 * step + 1));
+            mma_sync<T>(unscaled[i][j], a, word_of(x[i][run], 2 * step), word_of(x[i][run], 2 * step + 1));
           }
         }
       }
@@ -148,69 +135,46 @@ struct Tile {
   }
 };
 
-template <class T, int kTilesM, int kTilesN, int kWarps, bool kAligned>
-__global__ void __launch_bounds__(32 * kWarps) w8a16(const __grid_constant__ W8A16Problem p) {
+template <class T, int kTilesM, int kTilesN, int kWarps, int kBlocks, bool kAligned>
+__global__ void __launch_bounds__(32 * kWarps, kBlocks) w8a16(const __grid_constant__ W8A16Problem p) {
   __shared__ uint2 table[kMaxGroups + 1];
   const MTiles<kAligned> tiles(p.product, p.product.groups, 8 * kTilesM, table);
   if (p.product.groups && blockIdx.y >= tiles.size()) return;
   Tile<T, kTilesM, kTilesN, kWarps, kAligned> tile{p, tiles[blockIdx.y]};
-  typename decltype(tile)::Chunk stages[kStages];
+  typename decltype(tile)::Chunk w;
   const int warp = warp_index(), chunks = ceil_div(tile.size_k, kW8A16ChunkK);
-#pragma unroll
-  for (int i = 0; i < kStages; ++i) tile.load(stages[i], warp + i * kWarps);
-  for (int first = warp; first < chunks; first += kStages * kWarps) {
-#pragma unroll
-    for (int i = 0; i < kStages; ++i) {
-      const int chunk = first + i * kWarps;
-      if (chunk >= chunks) break;
-      tile.multiply(stages[i], chunk);
-      tile.load(stages[i], chunk + kStages * kWarps);
-    }
+  tile.load_x(warp), tile.load(w, warp);
+  for (int chunk = warp; chunk < chunks; chunk += kWarps) {
+    tile.multiply(w);
+    tile.load_x(chunk + kWarps), tile.load(w, chunk + kWarps);
   }
   tile.store(warp);
 }
 
-template <class T, int kTilesM, int kTilesN, int kWarps, bool kAligned = true>
-cudaError_t launch_tiles(const W8A16Problem& p, cudaStream_t stream) {
-  const int m = p.product.m;
-  // Each group that has rows may add a tile.
-  const dim3 blocks(ceil_div(p.product.n, 16 * kTilesN),
-                    std::min(ceil_div(m, 8 * kTilesM) + p.product.groups, m));
-  return launch(preloaded<w8a16<T, kTilesM, kTilesN, kWarps, kAligned>>(), {blocks, 32 * kWarps}, stream, p);
+template <class T, int kTilesM, int kTilesN, int kWarps, int kBlocks, bool kAligned = true>
+cudaError_t launch_tiles(const W8A16Problem& p, cudaStream_t stream, int cluster_blocks) {
+  const int n_tiles = ceil_div(p.product.n, 16 * kTilesN);  // Blocks past them store nothing.
+  const dim3 blocks(ceil_div(n_tiles, cluster_blocks) * cluster_blocks, most_m_tiles(p.product, 8 * kTilesM));
+  return launch(preloaded<w8a16<T, kTilesM, kTilesN, kWarps, kBlocks, kAligned>>(),
+                {blocks, 32 * kWarps, 0, cluster_blocks}, stream, p);
 }
 
 template <class T>
-cudaError_t launch_type(const W8A16Problem& p, cudaStream_t stream) {
+cudaError_t launch_type(const W8A16Problem& p, cudaStream_t stream, int cluster_blocks) {
   const bool aligned = is_aligned(p.product.x, 16) && is_aligned(p.values, 16) && is_aligned(p.scales, 4) &&
                        is_aligned(p.product.group_sizes, 4) && is_aligned(p.residual, 2) &&
                        is_aligned(p.product.epilogue.y, 2);
-  if (!aligned) return launch_tiles<T, 1, 1, 8, false>(p, stream);
-  if constexpr (!std::is_same_v<T, __half>) {
-    switch (p.variant) {
-      case 1:
-        return launch_tiles<T, 1, 1, 4>(p, stream);
-      case 2:
-        return launch_tiles<T, 1, 2, 8>(p, stream);
-      case 3:
-        return launch_tiles<T, 1, 2, 4>(p, stream);
-      case 4:
-        return launch_tiles<T, 2, 2, 8>(p, stream);
-      case 5:
-        return launch_tiles<T, 2, 2, 4>(p, stream);
-      case 6:
-        return launch_tiles<T, 4, 2, 4>(p, stream);
-      case 7:
-        return launch_tiles<T, 4, 2, 8>(p, stream);
-    }
-  }
-  return launch_tiles<T, 1, 1, 8>(p, stream);
+  if (!aligned) return launch_tiles<T, 1, 1, 8, 1, false>(p, stream, cluster_blocks);
+  if (p.product.m > 8 * std::max(p.product.groups, 1))
+    return launch_tiles<T, 2, 2, 4, 2>(p, stream, cluster_blocks);
+  return launch_tiles<T, 1, 1, 8, 3>(p, stream, cluster_blocks);
 }
 
 }  // namespace
 
-cudaError_t launch_w8a16(const W8A16Problem& p, cudaStream_t stream) {
-  return p.product.x_type == DType::kF16 ? launch_type<__half>(p, stream)
-                                         : launch_type<__nv_bfloat16>(p, stream);
+cudaError_t launch_w8a16(const W8A16Problem& p, cudaStream_t stream, int cluster_blocks) {
+  return p.product.x_type == DType::kF16 ? launch_type<__half>(p, stream, cluster_blocks)
+                                         : launch_type<__nv_bfloat16>(p, stream, cluster_blocks);
 }
 
 cudaError_t load_w8a16() { return load_listed_kernels(); }

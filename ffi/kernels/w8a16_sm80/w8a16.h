@@ -1,8 +1,9 @@
-// The product of a few rows of 16-bit activations with an FP8 weight.
+// The product of 16-bit activations with an FP8 weight.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "kernels/common/problem.h"
@@ -19,10 +20,15 @@ struct W8A16Problem {
   const float* scales;    // [groups, n, scale_columns]
   int scale_columns;
   const void* residual;  // As y, or null. Groups take none.
-  int variant;
 };
 
-cudaError_t launch_w8a16(const W8A16Problem& problem, cudaStream_t stream);
+// Each group that has rows may add a tile.
+inline unsigned most_m_tiles(const MatmulProblem& p, int tile_m) {
+  return std::min(ceil_div(p.m, tile_m) + p.groups, p.m);
+}
+
+// The kernel for few rows. It makes no use of its clusters.
+cudaError_t launch_w8a16(const W8A16Problem& problem, cudaStream_t stream, int cluster_blocks = 1);
 cudaError_t load_w8a16();
 
 }  // namespace nvfp4
