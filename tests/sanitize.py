@@ -9,16 +9,20 @@ os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0"
 import functools
 
 import attending
+import delta_nets
 import jax
 import numpy as np
 import oracle
 from forcing import must_run_here
+from fp8_weights import random_fp8
 from offsets import run_at_offsets
 from oracle import BF16, F32, TOLERANCE, dense, error, f64, normal, random_weight
 from tilings import planned, run_all, run_transposed, transposed_tilings, with_few_clusters
 
 import jax_nvfp4 as nvfp4
+from jax_nvfp4._ops.w8a16 import w8a16_matmul, w8a16_ragged_dot
 from jax_nvfp4._primitive.devices import default_gpu
+from jax_nvfp4.models._delta_net import mix
 from jax_nvfp4.models._likeliest import likeliest
 from jax_nvfp4.models._router import router_logits
 
@@ -108,6 +112,18 @@ if must_run_here("mma"):
             results = jax.jit(functools.partial(token.run_kernel, tiling=tiling))(operands)
             token.assert_close(results, token.expected(operands))
             print("attention", token.head_dim, tiling, flush=True)
+
+for m, k, tile_k in ((3, 1424, 0), (13, 3088, 128), (300, 272, 0)):  # On Hopper, the second splits K.
+    (w, values), x = random_fp8(2, 140, k, tile_k=tile_k), normal(m, k, dtype=BF16)
+    residual, sizes = normal(m, 140, dtype=BF16), np.int32([m - 2, 1])
+    check("w8a16", w8a16_matmul(x, w[0], residual), f64(x) @ values[0] + f64(residual))
+    check("w8a16, grouped", w8a16_ragged_dot(x, w, sizes), oracle.ragged_dot(x, values, sizes))
+
+for counts, length in (((1, 0, 1), 1), ((19, 2), 19)):
+    operands = delta_nets.random_operands(delta_nets.SPEC, counts, length, BF16)
+    state, _, _ = mix(delta_nets.SPEC, delta_nets.EPSILON, operands)
+    assert error(state, delta_nets.expected(delta_nets.SPEC, operands)[0]) < 1.5e-3
+    print("delta_net", length, flush=True)
 
 logits = normal(3, 9001, dtype=F32)
 kept = jax.jit(likeliest)(logits, np.ones(logits.shape, np.uint32), np.uint32([1, 50, 10000]))

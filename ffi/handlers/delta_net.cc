@@ -1,5 +1,5 @@
 // Gated DeltaNet's two calls. Each takes its caches as operands and as results, which must be aliases.
-#include "kernels/delta_net_sm75/delta_net.h"
+#include "kernels/delta_net_sm80/delta_net.h"
 
 #include "handlers/buffers.h"
 #include "handlers/handler.h"
@@ -65,7 +65,7 @@ ffi::Error step(cudaStream_t stream, Buffer state, Buffer inputs, Buffer x, Buff
 
 // Here the heads of q, k, v and y are part of their last axis.
 ffi::Error scan(cudaStream_t stream, Buffer state, Buffer q, Buffer k, Buffer v, Buffer log_decay,
-                Buffer beta, Result new_state, Result y) {
+                Buffer beta, Result new_state, Result y, Result summaries) {
   NVFP4_RETURN_IF_ERROR(check_rank("q", q, 3));
   const int64_t length = q.dimensions()[1], key_heads = q.dimensions()[2] / kDeltaDim;
   DeltaScanProblem p{};
@@ -80,6 +80,9 @@ ffi::Error scan(cudaStream_t stream, Buffer state, Buffer q, Buffer k, Buffer v,
   NVFP4_RETURN_IF_ERROR(check_buffer("beta", beta, ffi::F32, tokens.with_axis(heads)));
   NVFP4_RETURN_IF_ERROR(check_buffer("the result", *y, ffi::F32, tokens.with_axis(heads * kDeltaDim)));
   p.length = length;
+  NVFP4_RETURN_IF_ERROR(check_buffer("summaries", *summaries, ffi::F32,
+                                     {p.state.batch, p.chunks(), heads * kDeltaSummaryFloats}));
+  p.summaries = data<float>(*summaries);
   p.q = data<float>(q), p.k = data<float>(k), p.v = data<float>(v), p.y = data<float>(*y);
   p.log_decay = data<float>(log_decay), p.beta = data<float>(beta);
   return cuda_status("delta_scan", launch_delta_scan(p, stream));
@@ -114,8 +117,9 @@ NVFP4_HANDLER(delta_scan, scan,
                   .Arg<Buffer>()
                   .Arg<Buffer>()
                   .Ret<Buffer>()
+                  .Ret<Buffer>()
                   .Ret<Buffer>(),
-              load_delta_scan);
+              load_delta_summaries, load_delta_scan);
 
 }  // namespace
 }  // namespace nvfp4

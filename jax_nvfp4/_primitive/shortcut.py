@@ -1,4 +1,4 @@
-"""Operations that plain JAX defines and differentiates, and that a kernel computes faster where it can."""
+"""Operations that plain JAX defines and differentiates, and that a kernel computes faster from SM80 on."""
 
 import dataclasses
 import functools
@@ -35,7 +35,7 @@ class Shortcut(Operation):
         return {}
 
     def compute(self, gpu: Gpu | None, operands: Operands) -> Results:
-        if gpu is not None and gpu.architecture and extension.has_handler(self.handler):
+        if gpu is not None and gpu.architecture >= 80 and extension.has_handler(self.handler):
             return self.kernel(operands)
         with jax.default_matmul_precision(self.precision):
             return self.plain(operands)

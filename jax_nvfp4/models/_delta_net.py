@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jax_nvfp4._primitive.define import define
 from jax_nvfp4._primitive.operation import Operands, Results, Shape
 from jax_nvfp4._primitive.shortcut import Shortcut, take_shortcut
-from jax_nvfp4.models._builder import Builder, Projections, RMSNorm, along_last_axis, inverse_rms
+from jax_nvfp4.models._builder import Builder, Projections, RMSNorm, along_last_axis, apply_layer, inverse_rms
 from jax_nvfp4.models._delta_rule import KERNEL_HEAD, gated_delta_rule, plain_delta_rule
 from jax_nvfp4.models._step import Step
 
@@ -75,12 +75,14 @@ class GatedDeltaNet(Projections):
         self.norm = RMSNorm(spec.value_dim, build.norm_epsilon, 0.0, build.dtype)
         self.out_proj = build.linear(width, size)
 
-    def __call__(self, x: jax.Array, step: Step, past: DeltaNetCache | None) -> tuple[jax.Array, Any]:
+    def __call__(
+        self, x: jax.Array, step: Step, past: DeltaNetCache | None, residual: jax.Array | None = None
+    ) -> tuple[jax.Array, Any]:
         past = self.spec.empty_cache(len(x), x.dtype) if past is None else past
         operands = {
             **past._asdict(),
             "hidden": x,
-            "projected": jnp.concatenate(self.project(x), -1),
+            "projected": jnp.concatenate(self.outputs(x), -1),
             "is_token": step.is_token,
             "positions": step.start,
             "a_weight": self.in_proj_a.weight[...],
@@ -91,7 +93,7 @@ class GatedDeltaNet(Projections):
             "norm_gain": self.norm.scale[...],
         }
         state, inputs, mixed = mix(self.spec, self.norm.epsilon, operands)
-        return self.out_proj(mixed), DeltaNetCache(state, inputs)
+        return apply_layer(self.out_proj, mixed, residual=residual), DeltaNetCache(state, inputs)
 
 
 def mix(spec: DeltaNetSpec, norm_epsilon: float, operands: Operands) -> Results:
@@ -141,17 +143,23 @@ def _convolve(
     x: jax.Array, weight: jax.Array, ring: jax.Array, is_token: jax.Array, positions: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the float32 convolution of `x [B, T, channels]`, and the ring with its tokens appended."""
-    length, width = x.shape[1], ring.shape[1]
+    length, width, zero = x.shape[1], ring.shape[1], np.zeros((), ring.dtype)
     x = jnp.where(is_token[..., None], x, 0).astype(ring.dtype)
     slots = jnp.arange(width, dtype=jnp.int32)[None]
     earlier = jnp.take_along_axis(ring, ((positions[:, None] + slots[:, 1:]) % width)[..., None], 1)
-    window = jnp.concatenate([earlier, x], 1).astype(jnp.float32)
-    terms = (window[:, i : i + length] * along_last_axis(weight[:, 0, i], x) for i in range(width))
+
+    def term(tap: int) -> jax.Array:
+        # XLA fuses padding into the sum, but would write a concatenation to memory.
+        delayed = jax.lax.pad(x, zero, [(0, 0, 0), (width - 1 - tap, tap + 1 - width, 0), (0, 0, 0)])
+        before = jax.lax.pad(earlier, zero, [(0, 0, 0), (-tap, length + tap + 1 - width, 0), (0, 0, 0)])
+        return (delayed.astype(jnp.float32) + before.astype(jnp.float32)) * along_last_axis(
+            weight[:, 0, tap], x
+        )
 
     last = jnp.where(is_token, jnp.arange(length, dtype=jnp.int32)[None], -1).max(1, keepdims=True)
     newest = (last - (positions[:, None] + last - slots) % width)[..., None]  # The token for each slot.
     ring = jnp.where(newest >= 0, jnp.take_along_axis(x, jnp.maximum(newest, 0), 1), ring)
-    return functools.reduce(jnp.add, terms), ring
+    return functools.reduce(jnp.add, map(term, range(width))), ring
 
 
 def _unit_heads(x: jax.Array, size: int) -> jax.Array:

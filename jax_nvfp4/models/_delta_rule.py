@@ -10,7 +10,7 @@ updates U solve a triangular system, and everything else is a matrix product:
     (I + A) U = beta (V - c K S)            where A_tj = beta_t D_tj (k_t . k_j) for j < t
     outputs = c Q S + (D * Q K^T) U         S <- c_last S + (D_last K)^T U
 
-On a GPU, heads of 128 x 128 go to a kernel instead, which keeps S in registers through the whole recurrence.
+On a GPU, heads of 128 x 128 go to kernels that keep S in registers. Like XLA, they multiply in TF32.
 """
 
 import dataclasses
@@ -28,6 +28,7 @@ from jax_nvfp4._primitive.shortcut import Shortcut, take_shortcut
 
 _CHUNK = 64
 KERNEL_HEAD = (128, 128)
+_KERNEL_CHUNK, _SUMMARY_FLOATS = 16, 416  # From ffi/kernels/delta_net_sm80/delta_net.h.
 
 
 def gated_delta_rule(
@@ -59,15 +60,24 @@ class DeltaScan(Shortcut):
         return [(operands[name].shape, np.float32) for name in ("state", "v")]
 
     def fits(self, operands: Operands) -> bool:
-        return operands["state"].shape[2:] == KERNEL_HEAD
+        return operands["state"].shape[2:] == KERNEL_HEAD and self.precision in (
+            None,
+            "default",
+            "tensorfloat32",
+            "bfloat16",
+        )
 
     def plain(self, operands: Operands) -> Results:
         return plain_delta_rule(**operands)[::-1]
 
     def kernel(self, operands: Operands) -> Results:
         flat = [jax.lax.collapse(operands[name], 2) for name in self.rows]
-        call = jax.ffi.ffi_call("nvfp4_delta_scan", (flat[0], flat[3]), input_output_aliases={0: 0})
-        state, outputs = call(*flat)
+        batch, length, heads = operands["beta"].shape
+        scratch = jax.ShapeDtypeStruct(
+            (batch, -(-length // _KERNEL_CHUNK), heads * _SUMMARY_FLOATS), np.float32
+        )
+        call = jax.ffi.ffi_call("nvfp4_delta_scan", (flat[0], flat[3], scratch), input_output_aliases={0: 0})
+        state, outputs, _ = call(*flat)
         return state.reshape(operands["state"].shape), outputs.reshape(operands["v"].shape)
 
 

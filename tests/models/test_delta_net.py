@@ -15,18 +15,20 @@ from jax_nvfp4.models._delta_rule import gated_delta_rule
 
 ONE_HEAD = dataclasses.replace(SPEC, key_heads=1, value_heads=1, conv_width=3)
 TOLERANCE = {F32: 1e-5, F16: 1e-3, BF16: 5e-3}
+TF32_TOLERANCE = 1.5e-3
 
 
-def run(spec, operands):
-    with jax.default_matmul_precision("highest"):
+def run(spec, operands, precision="highest"):
+    with jax.default_matmul_precision(precision):
         return mix(spec, EPSILON, operands)
 
 
-def check(spec, operands, results):
+def check(spec, operands, results, tolerance=1e-5):
     (state, ring, outputs), (right_state, right_ring, right_outputs) = results, expected(spec, operands)
     np.testing.assert_array_equal(f64(ring), right_ring)
-    assert error(state, right_state) < 1e-5
-    assert error(np.asarray(outputs)[operands["is_token"]], right_outputs) < TOLERANCE[outputs.dtype]
+    assert error(state, right_state) < tolerance
+    of_tokens = np.asarray(outputs)[operands["is_token"]]
+    assert error(of_tokens, right_outputs) < max(tolerance, TOLERANCE[outputs.dtype])
 
 
 @pytest.mark.parametrize(("counts", "length"), [((1, 0, 1, 1), 1), ((70, 0, 2), 70)])
@@ -44,14 +46,35 @@ def test_in_plain_jax(counts, length):
         (SPEC, (1,), 1, F16, 8),
         (ONE_HEAD, (1, 1), 1, F32, 40),
         (SPEC, (70, 0, 2), 70, F32, 40),
+        (dataclasses.replace(SPEC, value_heads=4), (1024, 333), 1024, F32, 40),
         (ONE_HEAD, (3,), 3, BF16, 40),
     ],
 )
 def test_the_kernels(spec, counts, length, dtype, hidden):
     operands = random_operands(spec, counts, length, dtype, hidden)
-    lowered = jax.jit(functools.partial(run, spec)).lower(operands)
+    precision, tolerance = ("highest", 1e-5) if length == 1 else ("default", TF32_TOLERANCE)
+    lowered = jax.jit(functools.partial(run, spec, precision=precision)).lower(operands)
     assert f"nvfp4_delta_{'step' if length == 1 else 'scan'}" in lowered.as_text()
-    check(spec, operands, lowered.compile()(operands))
+    check(spec, operands, lowered.compile()(operands), tolerance)
+
+
+@pytest.mark.gpu
+def test_the_highest_precision_holds_for_a_prompt():
+    operands = random_operands(SPEC, (20,), 20)
+    check(SPEC, operands, run(SPEC, operands))
+
+
+@pytest.mark.gpu
+def test_a_token_that_is_not_finite_spoils_its_head_from_there_on():
+    rng = np.random.default_rng(0)
+    clean = [rng.uniform(-0.1, 0, (1, 40, 5, *size)).astype(F32) for size in ([128], [128], [128], [], [])]
+    damaged, state = [array.copy() for array in clean], np.ones((1, 5, 128, 128), F32)
+    for head, token in enumerate((3, 15, 16, 29)):  # One head each for k, v, the decay and beta.
+        damaged[head + 1][0, token, head] = np.nan
+    (right, _), (outputs, last) = (gated_delta_rule(*arrays, state) for arrays in (clean, damaged))
+    spoiled = np.arange(40)[:, None] >= np.array([3, 15, 16, 29, 40])
+    np.testing.assert_array_equal(outputs, np.where(spoiled[..., None], np.nan, right))
+    np.testing.assert_array_equal(np.isnan(last).mean((0, 2, 3)), [1, 1, 1, 1, 0])
 
 
 @pytest.mark.gpu

@@ -123,8 +123,7 @@ class Qwen35Block(nnx.Module):
 
     def __call__(self, x: jax.Array, step: Step, past: Any) -> tuple[jax.Array, Any]:
         if self.is_linear:
-            mixed, present = self.linear_attn(self.input_layernorm(x), step, past)
-            x = x + mixed
+            x, present = self.linear_attn(self.input_layernorm(x), step, past, residual=x)
         else:
             x, present = self.self_attn(x, step, past, norm=self.input_layernorm, residual=x)
-        return x + self.mlp(self.post_attention_layernorm(x)), present
+        return self.mlp(x, norm=self.post_attention_layernorm, residual=x), present

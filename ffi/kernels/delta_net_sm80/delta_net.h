@@ -1,4 +1,4 @@
-// Gated DeltaNet in float32 on CUDA cores. jax_nvfp4/models/_delta_net.py and _delta_rule.py specify it.
+// Gated DeltaNet, with a float32 state. jax_nvfp4/models/_delta_net.py and _delta_rule.py specify it.
 //
 // Every array is row-major, and may start at any byte. The state is updated in place.
 #pragma once
@@ -11,7 +11,8 @@
 
 namespace nvfp4 {
 
-constexpr int kDeltaDim = 128;  // Of a key and of a value.
+constexpr int kDeltaDim = 128;                              // Of a key and of a value.
+constexpr int kDeltaChunk = 16, kDeltaSummaryFloats = 416;  // A chunk's tokens, and its scratch memory.
 
 struct DeltaState {
   int batch, key_heads, value_heads;  // Each key head serves several consecutive value heads.
@@ -48,11 +49,15 @@ struct DeltaScanProblem {
   const float* v;                 // [batch, length, value_heads, value]
   const float *log_decay, *beta;  // [batch, length, value_heads]
   float* y;                       // As v.
+  float* summaries;               // Scratch: [batch, chunks, value_heads, kDeltaSummaryFloats]
+
+  NVFP4_INLINE int chunks() const { return ceil_div(length, kDeltaChunk); }
 };
 
 cudaError_t launch_delta_step(const DeltaStepProblem& problem, cudaStream_t stream);
 cudaError_t launch_delta_scan(const DeltaScanProblem& problem, cudaStream_t stream);
 cudaError_t load_delta_step();
+cudaError_t load_delta_summaries();
 cudaError_t load_delta_scan();
 
 }  // namespace nvfp4

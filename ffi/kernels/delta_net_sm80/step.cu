@@ -12,8 +12,9 @@
 // Several blocks read one key head's past inputs while one of them appends to these. That is no race, since
 // the ring has one slot more than the past needs.
 #include "kernels/common/launch.cuh"
-#include "kernels/delta_net_sm75/delta_net.h"
-#include "kernels/delta_net_sm75/lanes.cuh"
+#include "kernels/common/warp.cuh"
+#include "kernels/delta_net_sm80/delta_net.h"
+#include "kernels/delta_net_sm80/lanes.cuh"
 
 namespace nvfp4 {
 namespace {
@@ -22,6 +23,9 @@ constexpr int kWarps = 16, kThreads = 32 * kWarps, kRows = kDeltaDim / kWarps;
 constexpr float kL2Epsilon = 1e-6f;
 enum Part { kQuery, kKey, kValue, kParts };
 
+__device__ __forceinline__ void prefetch(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
 __device__ __forceinline__ float sigmoid(float x) { return 1 / (1 + expf(-x)); }
 __device__ __forceinline__ float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
@@ -32,15 +36,24 @@ struct Head {
   const int head = blockIdx.x % p.state.value_heads, channels = p.state.channels();
   const int64_t projected = sequence * (channels + p.state.value_heads * kDeltaDim);
   const bool is_token = p.is_token[sequence];
+  const uint32_t position = load_global<uint32_t, kAligned>(p.positions + sequence);
 
   static __device__ __forceinline__ float read(const void* array, int64_t at) {
     return float(load_global<T, kAligned>(static_cast<const T*>(array) + at));
   }
 
+  // Has L2 fetch what `project_gates` will read, which takes no registers.
+  __device__ __forceinline__ void prefetch_gates() const {
+    const T* row =
+        static_cast<const T*>(threadIdx.x % 2 ? p.a_weight : p.b_weight) + int64_t{head} * p.hidden;
+    const int k = threadIdx.x / 2 * (128 / sizeof(T));
+    if (k < p.hidden) prefetch(row + k);
+  }
+
   // This thread's share of x's products with the head's rows of the two gates' weights.
   __device__ __forceinline__ float2 project_gates() const {
     float2 sums = {};
-#pragma unroll 2
+#pragma unroll 1
     for (int k = 8 * threadIdx.x; k < p.hidden; k += 8 * kThreads) {
       float x[8], a[8], b[8];
       load_run<kAligned>(static_cast<const T*>(p.x) + sequence * p.hidden + k, x);
@@ -56,14 +69,14 @@ struct Head {
   __device__ __forceinline__ float convolve(int part, int index) const {
     const int key_head = p.state.key_head_of(head);
     const int channel = (part * p.state.key_heads + (part == kValue ? head : key_head)) * kDeltaDim + index;
-    const int newest = load_global<uint32_t, kAligned>(p.positions + sequence) % p.taps;
+    const int newest = position % p.taps;
     T* ring = static_cast<T*>(p.inputs) + sequence * p.taps * channels + channel;
-    const float input = is_token ? read(p.projected, projected + channel) : 0;
+    const float input = read(p.projected, projected + channel);
     float sum = 0;
 #pragma unroll 4
     for (int tap = 0; tap < p.taps; ++tap) {
       const int slot = newest + 1 + tap - (newest + 1 + tap < p.taps ? 0 : p.taps);
-      const float value = slot == newest ? input : read(ring, int64_t{slot} * channels);
+      const float value = slot == newest ? (is_token ? input : 0) : read(ring, int64_t{slot} * channels);
       sum += value * read(p.conv_weight, int64_t{channel} * p.taps + tap);
     }
     const bool is_first_reader = part == kValue || head == 0 || p.state.key_head_of(head - 1) != key_head;
@@ -73,7 +86,8 @@ struct Head {
 };
 
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kThreads) delta_step(const __grid_constant__ DeltaStepProblem p) {
+__global__ void __launch_bounds__(kThreads, kAligned ? 2 : 1)
+    delta_step(const __grid_constant__ DeltaStepProblem p) {
   __shared__ __align__(16) float qkv[kParts][kDeltaDim], sums[kWarps][2][kDeltaDim], updates[kDeltaDim];
   __shared__ float2 gate_sums[kWarps];
   __shared__ float squares[kDeltaDim / 32], shared_decay;
@@ -82,9 +96,9 @@ __global__ void __launch_bounds__(kThreads) delta_step(const __grid_constant__ D
 
   float* const rows =
       p.state.values + (int64_t{blockIdx.x} * kDeltaDim + kRows * warp) * kDeltaDim + 4 * lane;
-  float state[kRows][4];
-#pragma unroll
-  for (int i = 0; i < kRows; ++i) load_run<kAligned>(rows + i * kDeltaDim, state[i]);
+  // The state waits in L2 until the gates have given their registers back, so that two blocks fit on an SM.
+  prefetch(p.state.values + int64_t{blockIdx.x} * kDeltaDim * kDeltaDim + 32 * threadIdx.x);
+  h.prefetch_gates();
   // Loaded now, so that their latency passes with the state's.
   const float gate = h.read(p.projected, h.projected + h.channels + h.head * kDeltaDim + column % kDeltaDim);
   const float gain = h.read(p.norm_gain, column % kDeltaDim);
@@ -95,7 +109,10 @@ __global__ void __launch_bounds__(kThreads) delta_step(const __grid_constant__ D
     qkv[part][column % kDeltaDim] = h.convolve(part, column % kDeltaDim);
   }
   const float2 share = h.project_gates();
-  const float2 of_warp = {sum_over_lanes<32>(share.x), sum_over_lanes<32>(share.y)};
+  float state[kRows][4];
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) load_run<kAligned>(rows + i * kDeltaDim, state[i]);
+  const float2 of_warp = {warp_sum(share.x), warp_sum(share.y)};
   if (lane == 0) gate_sums[warp] = of_warp;
   __syncthreads();
 
@@ -121,14 +138,14 @@ __global__ void __launch_bounds__(kThreads) delta_step(const __grid_constant__ D
       state_q += sums[w][kQuery][column], state_k += sums[w][kKey][column];
       a += gate_sums[w].x, b += gate_sums[w].y;
     }
-    const float q_scale = rsqrtf((sum_over_lanes<32>(qq) + kL2Epsilon) * kDeltaDim);
-    const float k_scale = rsqrtf(sum_over_lanes<32>(kk) + kL2Epsilon);
+    const float q_scale = rsqrtf((warp_sum(qq) + kL2Epsilon) * kDeltaDim);
+    const float k_scale = rsqrtf(warp_sum(kk) + kL2Epsilon);
     const float decay = h.is_token ? expf(-expf(a_log) * softplus(a + dt_bias)) : 1;
     const float beta = h.is_token ? sigmoid(b) : 0;
     const float update = k_scale * beta * (qkv[kValue][column] - decay * k_scale * state_k);
-    output = q_scale * (decay * state_q + sum_over_lanes<32>(qk) * update);
+    output = q_scale * (decay * state_q + warp_sum(qk) * update);
     updates[column] = update;
-    const float square = sum_over_lanes<32>(output * output);
+    const float square = warp_sum(output * output);
     if (lane == 0) squares[warp] = square;
     if (column == 0) shared_decay = decay;
   }
