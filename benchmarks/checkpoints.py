@@ -1,7 +1,7 @@
 """Decoders of any shape with random weights: as an NVFP4 checkpoint, and in bf16 on the device."""
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -13,7 +13,12 @@ import jax_nvfp4 as nvfp4
 from benchmarks import data
 from jax_nvfp4 import models
 from jax_nvfp4.checkpoint import save_checkpoint
+from jax_nvfp4.checkpoint._read import Checkpoint
+from jax_nvfp4.checkpoint._tensors import FP8Matrix
 from jax_nvfp4.models._load import slots_of_decoder
+
+# Says how the matrix at a path of the decoder is stored: "nvfp4", "fp8" or "dense".
+Recipe = Callable[[str], str]
 
 
 def _abstract(config: Mapping[str, Any]) -> models.Decoder:
@@ -25,23 +30,49 @@ def _kind(name: str) -> str:
     return "bfloat16" if "embed_tokens" in name else "dense"
 
 
-def _tensors(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def blocks_in_nvfp4(path: str) -> str:
+    return "nvfp4" if path.startswith("layers.") else "dense"
+
+
+def _matrix(form: str, n: int, k: int) -> Any:
+    if form == "fp8":
+        values = data.on_host("e4m3", (n, k))
+        return FP8Matrix(values, np.asarray(data.FP8_SCALE), (n, k), np.dtype(jnp.bfloat16))
+    leaves = {"codes": (n, k // 2), "block_scales": (n, k // 16), "scale_bits": (n,)}
+    return nvfp4.NVFP4Array(*(data.on_host(*leaf) for leaf in leaves.items()))
+
+
+def _tensors(config: Mapping[str, Any], recipe: Recipe) -> Iterator[tuple[str, Any]]:
     for slot in slots_of_decoder(_abstract(config)):
-        rest = slot.shape[len(slot.stack) + 1 :]
+        rest, form = slot.shape[len(slot.stack) + 1 :], "dense" if slot.layout is None else recipe(slot.path)
         for names in slot.rows:
             for name, width in zip(names, slot.widths, strict=True):
-                if slot.layout is not None and slot.path.startswith("layers."):
-                    leaves = {"codes": (width, rest[0] // 2), "block_scales": (width, rest[0] // 16)}
-                    leaves["scale_bits"] = (width,)
-                    yield name, nvfp4.NVFP4Array(*(data.on_host(*leaf) for leaf in leaves.items()))
+                shape = (width, *rest)
+                if form != "dense":
+                    yield name, _matrix(form, *shape)
                 else:
-                    shape = (width, *rest)
                     yield name, data.on_host(_kind(name), shape) if rest else np.ones(shape, slot.dtype)
 
 
-def write_nvfp4(folder: Path, config: Mapping[str, Any]) -> None:
-    """Writes a checkpoint whose blocks' matrices are NVFP4. The embedding and the head are dense."""
-    save_checkpoint(folder, _tensors(config), {**config, "dtype": "bfloat16"}, max_shard_bytes=2**29)
+def loaded(config: Mapping[str, Any], recipe: Recipe, period: int | None) -> tuple[models.Decoder, int]:
+    """Writes a checkpoint and loads it. Returns the model, and the bytes of the checkpoint's tensors.
+
+    With a `period`, only that many blocks go through the disk. They are then copied on the device to the full
+    depth, each to its own memory, and the bytes are those of the full depth.
+    """
+    depth = config["num_hidden_layers"]
+    written, repeats = {**config, "num_hidden_layers": period or depth}, depth // (period or depth)
+    with tempfile.TemporaryDirectory() as parent:
+        save_checkpoint(
+            parent, _tensors(written, recipe), written | {"dtype": "bfloat16"}, max_shard_bytes=2**29
+        )
+        model, stored = models.load(parent, progress=False), Checkpoint(parent)
+        size = sum(tensor.nbytes * (repeats if ".layers." in name else 1) for name, tensor in stored.items())
+    if period:
+        blocks, model.config = list(model.layers), models.Config.from_dict(config)
+        for _ in range(repeats - 1):
+            model.layers.extend(jax.device_put(blocks, may_alias=False))
+    return model, size
 
 
 def dense(config: Mapping[str, Any]) -> models.Decoder:

@@ -22,6 +22,7 @@ _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, 
 
 # With block scales from 64 to 448, weights come out near 0.02, like a model's.
 ROW_SCALE = np.float32(2.0**-15 * 1.25)
+FP8_SCALE = np.float32(0.02 / 64)
 
 _shared: weakref.WeakValueDictionary = weakref.WeakValueDictionary()
 _locks: dict[Hashable, threading.Lock] = {}
@@ -45,13 +46,15 @@ def _pool(kind: str) -> np.ndarray:
         return random.integers(0x68, 0x7F, _POOL_SIZE, np.uint8)
     if kind == "scale_bits":
         return np.full(_POOL_SIZE, ROW_SCALE).view(np.uint32)
+    if kind == "e4m3":
+        return (64 * random.standard_normal(_POOL_SIZE, np.float32)).astype(jnp.float8_e4m3fn)
     if kind == "dense":
         return (0.02 * random.standard_normal(_POOL_SIZE, np.float32)).astype(jnp.bfloat16)
     return random.standard_normal(_POOL_SIZE, np.float32).astype(jnp.dtype(kind))
 
 
 def on_host(kind: str, shape: tuple[int, ...]) -> np.ndarray:
-    """`kind` is a packed weight's leaf, "dense" (bf16 weights), or a dtype's name (activations)."""
+    """`kind` is a packed weight's leaf, "e4m3" or "dense" (weights), or a dtype's name (activations)."""
     return np.resize(_pool(kind)[: math.prod(shape)], shape)
 
 

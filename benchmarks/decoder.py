@@ -1,8 +1,8 @@
-"""Whole decoders with random weights and a dense head: tokens per second, the first token's time, and memory.
+"""Whole decoders with random weights: tokens per second, the first token's time, and memory.
 
 Times are the host's clock around `models.stream` with its default settings, so they hold everything that a
 user waits for. The NVFP4 model comes from `models.load`. The bf16 one has the same attention and loop.
-"fp8" is the NVFP4 model with `quantize_x="fp8"`.
+"fp8" is the NVFP4 model with `quantize_x="fp8"`. The head is dense unless a recipe says otherwise.
 
 Each model loads and compiles in a process of its own, all at once. Then they are timed one after another.
 """
@@ -12,17 +12,18 @@ import dataclasses
 import multiprocessing
 import os
 import statistics
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
-from benchmarks import checkpoints, results
+from benchmarks import checkpoints, families, results
 from jax_nvfp4 import models
+from jax_nvfp4._swap.report import tree_bytes
 from jax_nvfp4.checkpoint._folder import read_json
 from jax_nvfp4.models._programs import Request, State, programs_of, steps_per_call
 from jax_nvfp4.nnx import configure
@@ -57,24 +58,7 @@ QWEN3_30B_A3B = {
 }
 NEW_TOKENS = 101
 _MOST_REPEATS, _ENOUGH_SECONDS = 5, 2.0
-
-
-def _loaded(config: Mapping[str, Any]) -> models.Decoder:
-    with tempfile.TemporaryDirectory() as parent:
-        checkpoints.write_nvfp4(Path(parent) / "model", config)
-        return models.load(Path(parent) / "model", progress=False)
-
-
-def _with_fp8_activations(config: Mapping[str, Any]) -> models.Decoder:
-    configure(model := _loaded(config), quantize_x="fp8")
-    return model
-
-
-PEERS: dict[str, Callable[[Mapping[str, Any]], models.Decoder]] = {
-    "nvfp4": _loaded,
-    "fp8": _with_fp8_activations,
-    "bf16": checkpoints.dense,
-}
+PEERS = ("nvfp4", "fp8", "bf16")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +69,8 @@ class Contender:
     peer: str
     config: Mapping[str, Any]
     sizes: tuple[tuple[int, int], ...]
+    recipe: checkpoints.Recipe = checkpoints.blocks_in_nvfp4
+    period: int | None = None  # See `checkpoints.loaded`.
 
 
 CONTENDERS = [
@@ -94,6 +80,10 @@ CONTENDERS = [
     ),
     Contender("Llama-3.1-8B", "fp8", LLAMA_8B, ((1, 512), (1, 16384))),
     Contender("Qwen3-30B-A3B, 12 layers", "nvfp4", QWEN3_30B_A3B, ((1, 512), (16, 512))),
+    Contender(
+        "Qwen3.5-27B", "nvfp4", families.QWEN3_5_27B, ((1, 512), (16, 512)), families.nvidias_recipe, 4
+    ),
+    Contender("Gemma-4-31B", "nvfp4", families.GEMMA4_31B, ((1, 512),), period=6),
 ]
 
 
@@ -101,7 +91,15 @@ class Session:
     """A contender's model, with its programs compiled."""
 
     def __init__(self, contender: Contender) -> None:
-        self.contender, self.model = contender, PEERS[contender.peer](contender.config)
+        self.contender = contender
+        if contender.peer == "bf16":
+            self.model, self.file_bytes = checkpoints.dense(contender.config), None
+        else:
+            self.model, self.file_bytes = checkpoints.loaded(
+                contender.config, contender.recipe, contender.period
+            )
+        if contender.peer == "fp8":
+            configure(self.model, quantize_x="fp8")
         random, vocabulary = np.random.default_rng(0), self.model.config.vocab_size
         self.prompts = [random.integers(vocabulary, size=size) for size in contender.sizes]
         programs, weights = programs_of(self.model)
@@ -124,6 +122,13 @@ class Session:
         first = 3 * steps_per_call()
         return times[0] - start, (times[-1] - times[first]) / (len(times) - 1 - first)
 
+    def _step_bytes(self, batch: int, context: int) -> int | None:
+        """What a step must read: the weights and the cache. With experts, that depends on the tokens."""
+        config = self.model.config
+        cache = jax.eval_shape(lambda: models.Cache.empty(config, batch, context, self.model.dtype))
+        looked_up = 0 if config.tied_head else tree_bytes(self.model.embed_tokens)
+        return None if config.mixture else self.weight_bytes - looked_up + tree_bytes(cache)
+
     def rows(self) -> Iterator[dict[str, Any]]:
         for prompts, programs in zip(self.prompts, self.programs, strict=True):
             runs, start = [], time.monotonic()
@@ -141,6 +146,8 @@ class Session:
                 "first_token_ms": round(first * 1e3, 1),
                 "runs": len(runs),
                 "memory_bytes": self.weight_bytes + working,
+                "file_bytes": self.file_bytes,
+                "step_bytes": self._step_bytes(*prompts.shape),
             }
 
 

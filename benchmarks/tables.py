@@ -114,20 +114,26 @@ def decoder(rows: Rows) -> str:
 
 
 def decoders(rows: Rows) -> str:
-    rows = [row for row in rows if "failed" not in row]
+    rows = [
+        row | {"bandwidth": (row["step_bytes"] or 0) * row["tokens_per_second"] / row["batch"]}
+        for row in rows
+        if "failed" not in row
+    ]
     found = {(row["model"], row["batch"], row["context"], row["peer"]): row for row in rows}
     columns = [
         ("Tokens per second", "nvfp4", "tokens_per_second", 1),
         ("in bf16", "bf16", "tokens_per_second", 1),
+        ("TB/s read", "nvfp4", "bandwidth", 1e12),
         ("First token, ms", "nvfp4", "first_token_ms", 1),
         ("with FP8 activations", "fp8", "first_token_ms", 1),
         ("in bf16", "bf16", "first_token_ms", 1),
         ("Memory, GB", "nvfp4", "memory_bytes", 1e9),
         ("in bf16", "bf16", "memory_bytes", 1e9),
+        ("Files, GB", "nvfp4", "file_bytes", 1e9),
     ]
 
     def cells(*case: Any) -> list[float]:
-        return [found.get((*case, peer), {}).get(key, math.nan) / unit for _, peer, key, unit in columns]
+        return [(found.get((*case, peer), {}).get(key) or math.nan) / unit for _, peer, key, unit in columns]
 
     lines = [
         [model, f"{batch} x {context:,}", *cells(model, batch, context)]
