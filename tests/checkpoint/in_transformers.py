@@ -1,4 +1,4 @@
-"""transformers opens the compressed-tensors folders that we write, and gives our logits. So does PEFT.
+"""transformers and PEFT open the folders that we write, we open theirs, and the logits agree.
 
 These need PyTorch, so only `make test-transformers` runs them. `TORCH_PYTHON` is an interpreter with
 transformers 5, compressed-tensors and peft, and `TRANSFORMERS_4` a folder that holds transformers 4.
@@ -6,10 +6,12 @@ transformers 5, compressed-tensors and peft, and `TRANSFORMERS_4` a folder that 
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
+import decoders
 import folders
 import jax.numpy as jnp
 import numpy as np
@@ -28,17 +30,24 @@ IDS = np.random.default_rng(0).integers(3, 64, (2, 16))
 # transformers rounds each weight to bfloat16. Quantizing these models moves their logits by more than 0.1.
 TOLERANCE = 0.02
 MOE = folders.CHECKPOINTS / "qwen3_moe_modelopt"
+# transformers finds Gemma 4's experts only when they are stacked and dense.
+SOURCES = [MOE, *sorted(path for path in FAMILIES.glob("*_*") if path.name != "gemma4_moe_modelopt")]
 
 
-def theirs(folder, path=""):
-    np.save(folder / "ids.npy", IDS)
-    command = [os.environ["TORCH_PYTHON"], Path(__file__).with_name("transformers_logits.py"), folder]
-    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": path})
+def run_transformers(all_folders, path=None, script="transformers_logits.py", ids=IDS):
+    for folder in all_folders:
+        np.save(folder / "ids.npy", ids)
+    command = [os.environ["TORCH_PYTHON"], Path(__file__).with_name(script), *all_folders]
+    subprocess.run(command, check=True, env=os.environ | ({"PYTHONPATH": path} if path else {}))
+
+
+def theirs(folder, path=None):
+    run_transformers([folder], path)
     return np.load(folder / "logits.npy")
 
 
-def ours(folder):
-    return np.asarray(models.load(folder, dtype=jnp.float32)(IDS))
+def ours(folder, ids=IDS):
+    return np.asarray(decoders.logits(models.load(folder, dtype=jnp.float32), ids))
 
 
 def test_a_dense_model_that_was_quantized(tmp_path):
@@ -47,13 +56,22 @@ def test_a_dense_model_that_was_quantized(tmp_path):
     assert error(logits, ours(tmp_path)) < TOLERANCE < 0.1 < error(logits, ours(folders.DENSE))
 
 
-@pytest.mark.parametrize("name", ["gemma4_e_modelopt", "phi3_modelopt", "qwen3_5_modelopt"])
-def test_a_decoder_that_was_saved(tmp_path, name):
-    """Two of these are multimodal wrappers, and Qwen3.5 has FP8 layers. Inputs stay unquantized here."""
-    source = shutil.copytree(FAMILIES / name, tmp_path / "in")
-    folders.write_raw(source, {n: v for n, v in folders.read_raw(source).items() if "input_scale" not in n})
-    models.save(models.load(source), tmp_path / "out", format=FORMAT)
-    assert error(theirs(tmp_path / "out"), ours(source)) < TOLERANCE
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A folder that has each of `SOURCES` saved again, with inputs left unquantized, and their logits."""
+    parent = tmp_path_factory.mktemp("saved")
+    for source in SOURCES:
+        copy = shutil.copytree(source, tmp_path_factory.mktemp("copy") / source.name)
+        tensors = folders.read_raw(copy)
+        folders.write_raw(copy, {n: v for n, v in tensors.items() if not re.search(r"\.input_\w*scale$", n)})
+        models.save(models.load(copy), parent / source.name, format=FORMAT)
+    run_transformers(list(parent.iterdir()))
+    return parent
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.name)
+def test_a_decoder_that_was_saved(saved, source):
+    assert error(np.load(saved / source.name / "logits.npy"), ours(source)) < TOLERANCE
 
 
 def test_a_mixture_of_experts_in_transformers_4(tmp_path):
@@ -67,14 +85,51 @@ def test_a_mixture_of_experts_in_transformers_4(tmp_path):
     assert error(theirs(tmp_path, os.environ["TRANSFORMERS_4"]), ours(MOE)) < TOLERANCE
 
 
-def test_a_mixture_of_experts_in_transformers_5(tmp_path):
-    """transformers 5.27 leaves out the second-level scale of routed experts, so here it is 1."""
-    tensors = {name: value for name, value in nvfp4.load_checkpoint(MOE).items() if "input_scale" not in name}
-    for name in tensors:
-        if ".experts." in name:
-            tensors[name] = nvfp4.quantize(nvfp4.dequantize(tensors[name]), axis=-1, scale=1.0)
-    nvfp4.save_checkpoint(tmp_path, tensors, folders.read_json(MOE / "config.json"), format=FORMAT)
-    assert error(theirs(tmp_path), ours(tmp_path)) < TOLERANCE
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 1e4}
+# Changes to the text model of each family's checkpoint.
+OTHER_SETTINGS = {
+    "qwen3_5_modelopt": {
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "tie_word_embeddings": True,
+    },
+    "qwen3_5_moe_ct": {
+        "linear_conv_kernel_dim": 3,
+        "attention_bias": True,
+        "rope_parameters": YARN | {"partial_rotary_factor": 0.5, "mrope_section": [4, 2, 2]},
+    },
+    "gemma4_moe_modelopt": {"attention_bias": True, "hidden_size_per_layer_input": 16, "top_k_experts": 3},
+    "gemma4_e_modelopt": {"attention_k_eq_v": True, "sliding_window": 100, "tie_word_embeddings": False},
+    "gemma3_ct": {"final_logit_softcapping": 5.0, "attention_bias": True, "sliding_window": 7},
+    "qwen2_modelopt": {
+        "use_sliding_window": True,
+        "sliding_window": 33,
+        "layer_types": ["full_attention", "sliding_attention"],
+        "rope_parameters": YARN,
+    },
+    "mistral_ct": {"sliding_window": None, "tie_word_embeddings": True},
+    "phi3_longrope_ct": {"sliding_window": 50, "num_key_value_heads": 4},
+}
+LONG_IDS = np.random.default_rng(0).integers(3, 256, (2, 300))
+
+
+@pytest.fixture(scope="module")
+def random_models(tmp_path_factory):
+    parent = tmp_path_factory.mktemp("random")
+    for name, changes in OTHER_SETTINGS.items():
+        config = folders.read_json(FAMILIES / name / "config.json")
+        del config["quantization_config"]
+        text = config.get("text_config", config) | changes | {"max_position_embeddings": 512}
+        (parent / name).mkdir()
+        (parent / name / "config.json").write_text(json.dumps(text))
+    run_transformers(list(parent.iterdir()), script="transformers_random.py", ids=LONG_IDS)
+    return parent
+
+
+@pytest.mark.parametrize("name", OTHER_SETTINGS)
+def test_a_model_with_other_settings_over_300_tokens(random_models, name):
+    folder = random_models / name
+    np.testing.assert_allclose(ours(folder, LONG_IDS), np.load(folder / "logits.npy"), atol=5e-4, rtol=0)
 
 
 def with_peft(base, folder, **settings):
