@@ -156,7 +156,8 @@ class W8A16(Operation):
             and groups <= _MOST_GROUPS
         ):
             return None
-        if "wgmma" in gpu.implementations and w.shape[-2] % 4 == 0 and m > _FEW_ROWS * max(groups // 4, 1):
+        on_hopper = gpu.capability == gpu.architecture == 90 and extension.has_handler("w8a16_wgmma")
+        if on_hopper and w.shape[-2] % 4 == 0 and m > _FEW_ROWS * max(groups // 4, 1):
             return "w8a16_wgmma"
         return "w8a16" if self.grouped or m <= _MANY_ROWS else None
 
