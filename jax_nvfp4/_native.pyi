@@ -39,6 +39,7 @@ class ProblemShape:
         gather: bool = False,
         result_n: list[int] = ...,
         combined_tokens: int = 0,
+        combined_terms: int = 0,
     ) -> None: ...
 
 class Device:

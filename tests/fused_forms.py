@@ -5,7 +5,7 @@ import math
 import jax
 import numpy as np
 import oracle
-from oracle import F32, dense, f64, normal, random_weight
+from oracle import F32, TOLERANCE, dense, f64, normal, random_weight
 
 import jax_nvfp4 as nvfp4
 
@@ -111,3 +111,8 @@ def expected(x, w, bias=None, *, group_sizes=None, rounding=lambda x: x, **forms
 
 def worst_error(results, call, **options):
     return np.max([oracle.error(y, one) for y, one in zip(results, expected(**call, **options), strict=True)])
+
+
+def allowed(call):
+    """A norm rounds x, and a gate multiplies two products that each carry that error."""
+    return TOLERANCE[call["x"].dtype] * (1 + ("norm" in call) / 2) * (1 + ("gated" in call) / 2)

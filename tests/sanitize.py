@@ -10,14 +10,15 @@ import functools
 
 import attending
 import delta_nets
+import fused_forms
 import jax
 import numpy as np
 import oracle
 from forcing import must_run_here
 from fp8_weights import random_fp8
 from offsets import run_at_offsets
-from oracle import BF16, F32, TOLERANCE, dense, error, f64, normal, random_weight
-from tilings import planned, run_all, run_transposed, transposed_tilings, with_few_clusters
+from oracle import BF16, F16, F32, TOLERANCE, dense, error, f64, normal, random_weight
+from tilings import planned, run_all, run_fused, run_transposed, transposed_tilings, with_few_clusters
 
 import jax_nvfp4 as nvfp4
 from jax_nvfp4._ops.w8a16 import w8a16_matmul, w8a16_ragged_dot
@@ -34,8 +35,8 @@ def check(name, actual, expected):
 
 def one_of_each_kind(kernel, tilings):
     """The fastest tiling of each kind of reduction, and one that gives a cluster many tiles."""
-    kinds = {(tiling["split_k"] > 1, tiling.get("tile_n") == 64): tiling for tiling in reversed(tilings)}
-    return [*kinds.values(), with_few_clusters(kernel, tilings)[0]]
+    kinds = {(t["split_k"] > 1, t.get("tile_n") == 64, bool(t.get("terms"))): t for t in reversed(tilings)}
+    return [*kinds.values(), with_few_clusters(kernel, tilings, clusters=3)[0]]
 
 
 def each_tile_m(kernel, tilings):
@@ -92,6 +93,18 @@ if must_run_here("wgmma"):
     transposed(13, 1160, F32, row_scale=3e-4)
     transposed(270, 392, BF16)
     transposed(40, 136, BF16, (4,), np.int32([3, -1, 30, 1]))
+
+if must_run_here("mma"):
+    for forms, m, dtype, groups in (
+        ("three norm offset bias", 1, BF16, None),
+        ("pair gelu norm residual", 13, F16, None),
+        ("gather joined silu norm", 21, BF16, 5),
+        ("combine residual", 7, BF16, 40),
+    ):
+        call = fused_forms.arguments(forms, m, 1056, 75, dtype, groups)
+        for tiling, results in run_fused("mma", call, one_of_each_kind):
+            assert fused_forms.worst_error(results, call) < fused_forms.allowed(call), tiling
+            print("mma", forms, tiling, flush=True)
 
 for kernel in filter(must_run_here, ("gemv", "mma", "wgmma")):
     x, w = normal(5, 384, dtype=F32), random_weight(384, 64)

@@ -7,6 +7,7 @@ from forcing import require
 
 from jax_nvfp4._backends.common.interface import Plan, Problem
 from jax_nvfp4._backends.table import BACKENDS, GRADIENTS
+from jax_nvfp4._ops import matmul, ragged_dot
 from jax_nvfp4._primitive.devices import default_gpu
 
 # (M, K, N) with tails in each, which between them get every tile and split of K. K = 2304 has nine chunks, so
@@ -32,11 +33,12 @@ def planned(kernel, x, w, sizes=None):
     ]
 
 
-def with_few_clusters(kernel, tilings):
+def with_few_clusters(kernel, tilings, clusters=2):
     """Tilings that give each cluster many tiles, as large problems do: several passes, or a full pipeline."""
-    changed = [tiling | {"split_k": 1, "clusters": 2} for tiling in tilings]
+    changed = [tiling | {"split_k": 1, "clusters": clusters} for tiling in tilings]
     if kernel == "mma":
         changed = [tiling | {"pass_tiles": min(tiling["pass_tiles"], 3)} for tiling in changed]
+        changed = [tiling for tiling in changed if not tiling["terms"]]
     else:
         changed = [tiling for tiling in changed if tiling["tile_n"] > 64]
     return list({tuple(tiling.values()): tiling for tiling in changed}.values())
@@ -75,3 +77,25 @@ def run_transposed(tilings, dy, w, dtype, sizes=None):
     return jax.jit(lambda *args: [GRADIENTS["transposed"].compute(plan, problem, *args) for plan in plans])(
         dy, w, sizes
     )
+
+
+def run_fused(kernel, call, choose=lambda kernel, tilings: tilings):
+    """Each chosen tiling, and its results for a call from fused_forms.py with all its forms in the kernel."""
+    require(kernel)
+    x, w, forms = call["x"], call["w"], [call.get(name) for name in ("norm", "gated", "residual")]
+    options = False, None, None, kernel
+    if "group_sizes" in call:
+        operation, operands = ragged_dot.prepare(
+            x, w, *forms, call.get("gather"), call.get("combine"), *options
+        )
+        operands["group_sizes"] = call["group_sizes"]
+    else:
+        operation, operands = matmul.prepare(x, w, {"bias": call.get("bias")}, *forms, *options)
+    problem, backend = operation.problem(operands), BACKENDS[kernel]
+    tilings = choose(kernel, [tiling for tiling, _ in backend.candidates(problem, default_gpu())])
+
+    @jax.jit
+    def run(operands):
+        return [backend.compute(Plan(kernel, "forced", tiling), problem, operands) for tiling in tilings]
+
+    return list(zip(tilings, run(operands), strict=True))

@@ -64,11 +64,12 @@ ffi::Error check_float_buffer(const char* name, const Buffer& buffer, const Dime
 ffi::Error check_weight(const Buffer& codes, const Buffer& block_scales, const Buffer& scale_bits,
                         const Dimensions& rows, int64_t k);
 
-// The attribute of this name and type. With so few, a scan is faster than the dictionary's own search.
+// The attribute of this name and type. With so few, a scan finds that one is absent faster than the
+// dictionary's own search. The value is read by name, since by iterator XLA converts it to an integer.
 template <class T>
 std::optional<T> find_attribute(const ffi::Dictionary& attributes, std::string_view name) {
   for (auto entry = attributes.begin(); entry != attributes.end(); ++entry) {
-    if (*entry == name && attributes.isa<T>(entry)) return *attributes.get<T>(entry);
+    if (*entry == name && attributes.isa<T>(entry)) return *attributes.get<T>(name);
   }
   return std::nullopt;
 }

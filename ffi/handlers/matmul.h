@@ -3,8 +3,9 @@
 //   operands     x, codes, block_scales, row_scales
 //   optional     bias, group_sizes, norm_gain, residual, gather, combine_positions, combine_weights,
 //                and further weights: codes_1, block_scales_1, row_scales_1, bias_1, and the same with _2
-//   attributes   the fields of the tiling, which Python got from the planner; norm_epsilon; activation
-//   results      one for each weight, or one if gated. A combined sum is followed by scratch, float32 [M, N].
+//   attributes   the fields of the tiling, which Python got from the planner; norm_epsilon; norm_offset;
+//   activation results      one for each weight, or one if gated. A combined sum is followed by scratch,
+//   float32 [M, N].
 #pragma once
 
 #include "handlers/handler.h"
@@ -49,8 +50,8 @@ inline auto bind_matmul() {
 
 inline ProblemShape shape_of(const MatmulProblem& p) {
   const Fusion& f = p.fusion;
-  ProblemShape shape = {p.m,      0,       p.k, p.groups,        p.group_sizes != nullptr,
-                        p.x_type, f.forms, {},  f.combine.tokens};
+  ProblemShape shape = {p.m, 0, p.k, p.groups, p.group_sizes != nullptr, p.x_type, f.forms};
+  shape.combined_tokens = f.combine.tokens, shape.combined_terms = f.combine.terms;
   for (int i = 0; i < f.weight_count; ++i) {
     shape.n += f.weights[i].n;
     if (f.forms & kSeveralResults) shape.result_n[i] = f.weights[i].n;

@@ -1,6 +1,7 @@
 #include "kernels/mma_sm80/mma.h"
 
 #include "handlers/matmul.h"
+#include "kernels/mma_sm80/combine.h"
 
 namespace nvfp4 {
 namespace {
@@ -9,10 +10,12 @@ ffi::Error run(const MatmulProblem& problem, const ffi::Dictionary& attributes, 
                cudaStream_t stream) {
   MmaTiling tiling;
   NVFP4_RETURN_IF_ERROR(parse_tiling_for("mma", problem, attributes, device, &tiling));
-  return cuda_status("mma", launch_mma(problem, tiling, stream));
+  NVFP4_RETURN_IF_ERROR(cuda_status("mma", launch_mma(problem, tiling, stream)));
+  if (tiling.terms) return ffi::Error::Success();
+  return cuda_status("the weighted sum", launch_combine(problem, stream));
 }
 
-NVFP4_MATMUL_HANDLER(mma, run, load_mma);
+NVFP4_FUSED_MATMUL_HANDLER(mma, run, kEveryForm, load_mma, load_combine);
 
 }  // namespace
 }  // namespace nvfp4

@@ -12,8 +12,8 @@ constexpr WeightNames kFurtherWeights[] = {{"codes_1", "block_scales_1", "row_sc
                                            {"codes_2", "block_scales_2", "row_scales_2", "bias_2"}};
 
 // In the order of Form's bits.
-constexpr const char* kFormNames[] = {"a norm",     "several weights", "a gated activation",
-                                      "a residual", "a gather",        "a weighted sum"};
+constexpr const char* kFormNames[] = {"a norm",   "several weights", "a gated activation", "a residual",
+                                      "a gather", "a weighted sum",  "a gain's offset"};
 
 ffi::Error parse_x(const Buffer& x, OptionalOperands* optional, MatmulProblem* p) {
   p->x_is_split = x.dimensions().size() == 3;
@@ -164,6 +164,8 @@ ffi::Error parse_matmul(const Buffer& x, const Buffer& codes, const Buffer& bloc
     f.forms |= kNorm;
     f.norm_epsilon = *epsilon;
     NVFP4_RETURN_IF_ERROR(optional.take_floats("norm_gain", {p.k}, &f.norm_gain));
+    if (f.norm_gain.data) f.norm_offset = find_attribute<float>(attributes, "norm_offset").value_or(0);
+    if (f.norm_offset != 0) f.forms |= kNormOffset;
   }
   NVFP4_RETURN_IF_ERROR(parse_results(results, &optional, problem));
   if (f.forms & kCombine && !p.groups) return invalid_argument("a weighted sum needs a stack of weights");

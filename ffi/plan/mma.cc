@@ -5,12 +5,13 @@ namespace nvfp4 {
 namespace {
 
 constexpr int kTileN = MmaTiling::kTileN;
-constexpr int kReservedBytes = 1024;  // Of shared memory, which CUDA keeps for each block.
+constexpr int kReservedBytes = 1024;     // Of shared memory, which CUDA keeps for each block.
+constexpr int kMostOwnedRows = 1 << 20;  // The sizes of all groups then add up in 32 bits.
 
 // Microseconds. A step is one warp's shape on one chunk of one tile.
 constexpr double kLaunch = 2.12;
 constexpr double kBlockWarp = 0.005;  // A block waits for its slowest warp.
-constexpr double kGroupTable = 2.5;
+constexpr double kGroupTable = 2.5, kFindRow = 1.0;
 constexpr double kUnpackStep = 0.207;     // Of a quarter of an SM.
 constexpr double kMultiplyStep = 0.036;   // Likewise, for each term of 8 rows of x.
 constexpr double kStepLatency = 0.71;     // Of a warp that nothing holds up.
@@ -24,23 +25,54 @@ constexpr double kReadRate = 33.5e3;  // Bytes, for each SM.
 // Loads of weights wait in L1, which is what shared memory leaves. 16 warps need this much of it.
 constexpr double kCacheWanted = 64 << 10, kSlowdownWithoutCache = 0.32;
 
-int64_t n_tiles(const ProblemShape& shape) { return ceil_div(shape.n, kTileN); }
+int64_t n_tiles(const ProblemShape& shape) { return shape.n_tiles(kTileN); }
+
+int results(const ProblemShape& shape) { return 1 + (shape.result_n[1] > 0) + (shape.result_n[2] > 0); }
+
+int shared_bytes(const ProblemShape& shape, const MmaTiling& t) {
+  return t.shared_bytes(shape.x_type, shape.groups, shape.forms);
+}
+
+// Whether all clusters share the tiles of M, which only the device can count. Otherwise each has its own
+// clusters.
+bool is_grouped(const ProblemShape& shape, const MmaTiling& t) { return shape.groups && !t.terms; }
+
+// The rows of the result, for a tiling whose blocks each own one.
+int64_t result_rows(const ProblemShape& shape) {
+  return shape.combined_terms ? shape.combined_tokens : shape.m;
+}
+
+// The most tiles that a cluster gets, unless the product is_grouped.
+int64_t most_tiles(const ProblemShape& shape, const MmaTiling& t) {
+  if (results(shape) == 1) return ceil_div(n_tiles(shape), t.clusters);
+  ResultTiles tiles = {};
+  for (int i = 0; i < kMaxWeights; ++i) tiles[i] = ceil_div(shape.result_n[i], kTileN);
+  const ResultTiles clusters = share_clusters(tiles, t.clusters);
+  uint32_t most = 0;
+  for (int i = 0; i < results(shape); ++i) most = std::max(most, ceil_div(tiles[i], clusters[i]));
+  return most;
+}
 
 double microseconds(const ProblemShape& shape, const MmaTiling& t, const Device& device) {
   const int terms = terms_of(shape.x_type), n_warps = t.warps / t.k_warps;
-  const double m_count = m_tiles(shape, t.tile_m);
-  const double share = n_tiles(shape) * (shape.groups ? m_count : 1) / t.clusters, tiles = std::ceil(share);
-  const double blocks = std::ceil(t.clusters * t.split_k * (shape.groups ? 1 : m_count) / device.sm_count);
-  const double changes_of_group = shape.groups ? std::min(tiles - 1, tiles / n_tiles(shape)) : 0;
+  const bool grouped = is_grouped(shape, t);
+  const double m_count = t.terms ? result_rows(shape) : m_tiles(shape, t.tile_m);
+  const double share = n_tiles(shape) * (grouped ? m_count : 1) / t.clusters;
+  const double tiles = grouped ? std::ceil(share) : most_tiles(shape, t);
+  const double blocks = std::ceil(t.clusters * t.split_k * (grouped ? 1 : m_count) / device.sm_count);
+  const double changes_of_group =
+      grouped && 8 * m_count > t.clusters ? std::min(tiles - 1, tiles / n_tiles(shape)) : 0;
   const double passes = std::ceil(tiles / t.pass_tiles) + changes_of_group;
 
   // The first block of a cluster has the most chunks.
-  const int64_t chunks = ceil_div(shape.k, kChunkK), k_iterations = ceil_div(chunks, t.split_k * t.k_warps);
+  const int chunk_warps = t.k_warps / std::max(t.terms, 1);
+  const int64_t chunks = ceil_div(shape.k, kChunkK), k_iterations = ceil_div(chunks, t.split_k * chunk_warps);
   const int64_t last_iteration =
-      std::min<int64_t>(t.k_warps, chunks - (k_iterations - 1) * t.split_k * t.k_warps);
-  const double own_chunks = (k_iterations - 1) * t.k_warps + last_iteration;
+      std::min<int64_t>(chunk_warps, chunks - (k_iterations - 1) * t.split_k * chunk_warps);
+  const double own_chunks =
+      ((k_iterations - 1) * chunk_warps + last_iteration) * (t.terms > 1 ? shape.combined_terms : 1);
 
-  const double sm_tiles = shape.groups ? blocks * tiles : std::ceil(blocks * share);
+  const double sm_tiles = grouped || blocks == 1 ? blocks * tiles : std::ceil(blocks * share);
   // In a block of several warps to a quarter of the SM, each quarter gets the same chunks of every tile.
   const int quarters = t.warps > 4 ? std::min(t.k_warps, 4) : 1;
   const double issued_chunks = std::ceil(own_chunks / quarters) * quarters;
@@ -49,30 +81,35 @@ double microseconds(const ProblemShape& shape, const MmaTiling& t, const Device&
   const double latency = k_iterations * passes * std::ceil(tiles / passes / n_warps - 0.01) * kStepLatency;
   const double resident =
       std::min<double>(blocks, MmaTiling::resident_warps(t.tile_m, shape.x_type) / t.warps);
-  const double cache = device.shared_memory + kReservedBytes -
-                       resident * (t.shared_bytes(shape.x_type, shape.groups) + kReservedBytes);
+  const double cache =
+      device.shared_memory + kReservedBytes - resident * (shared_bytes(shape, t) + kReservedBytes);
   const double starved = std::max(0.0, 1 - cache / kCacheWanted) * resident * t.warps / 16;
   const double main_loop = overlapped(4, {issue, latency, read_microseconds(shape, device, kReadRate)});
 
-  const double rows = std::min<double>(t.tile_m, shape.m / m_count) * terms;
+  const double rows = (t.terms ? 1 : std::min<double>(t.tile_m, shape.m / m_count)) * terms;
   const double x_chunks = blocks * passes * own_chunks * std::min<double>(n_warps, tiles);
-  return kLaunch + t.warps * kBlockWarp + (shape.groups ? kGroupTable : 0) +
+  return kLaunch + t.warps * kBlockWarp +
+         (grouped   ? kGroupTable
+          : t.terms ? kFindRow
+                    : 0) +
          main_loop * (1 + kSlowdownWithoutCache * starved) + x_chunks * rows * kLoadChunkRow +
          blocks * tiles * t.tile_m * kStoreRow + (k_iterations - 1) * passes * kNextIteration +
-         (passes - 1) * kBetweenPasses / blocks + (t.split_k - 1) * kClusterReduction;
+         (passes - 1) * kBetweenPasses / blocks + (t.split_k - 1) * kClusterReduction +
+         (t.terms ? 0 : combine_microseconds(shape, device));
 }
 
 // Fills the GPU with `blocks` an SM, in passes that are as long as shared memory allows, and even.
 MmaTiling completed(const ProblemShape& shape, MmaTiling t, int blocks, const Device& device) {
-  const int64_t m_count = shape.groups ? 1 : ceil_div(shape.m, t.tile_m);
-  const int64_t most_tiles = n_tiles(shape) * (shape.groups ? shape.m : 1);
-  t.clusters = std::clamp<int64_t>(device.sm_count * blocks / t.split_k / m_count, 1, most_tiles);
+  const bool grouped = is_grouped(shape, t);
+  const int64_t m_count = grouped ? 1 : t.terms ? result_rows(shape) : ceil_div(shape.m, t.tile_m);
+  t.clusters = std::clamp<int64_t>(device.sm_count * blocks / t.split_k / m_count, results(shape),
+                                   n_tiles(shape) * (grouped ? shape.m : 1));
 
   const int room = (device.shared_memory + kReservedBytes) / blocks - kReservedBytes;
-  t.pass_tiles = 2 * t.warps;
-  while (t.pass_tiles && t.shared_bytes(shape.x_type, shape.groups) > room) --t.pass_tiles;
-  if (t.pass_tiles && !shape.groups) {
-    const int64_t tiles = ceil_div(n_tiles(shape), t.clusters);
+  t.pass_tiles = t.max_pass_tiles();
+  while (t.pass_tiles && shared_bytes(shape, t) > room) --t.pass_tiles;
+  if (t.pass_tiles && !grouped) {
+    const int64_t tiles = most_tiles(shape, t);
     t.pass_tiles = ceil_div(tiles, ceil_div(tiles, t.pass_tiles));
   }
   return t;
@@ -97,17 +134,25 @@ std::string obstacle(const ProblemShape& shape, const MmaTiling& t, const Device
       t.warps > MmaTiling::resident_warps(t.tile_m, shape.x_type)) {
     return "no block has those warps";
   }
-  if (t.pass_tiles < 1 || t.pass_tiles > 2 * t.warps)
-    return "a pass must have from one tile to one n a thread";
-  if (t.clusters < 1 || t.clusters > 65535 || (!shape.groups && t.clusters > n_tiles(shape))) {
-    return "every cluster must have a tile";
+  if (t.terms && !(shape.groups && shape.m <= kMostOwnedRows && t.tile_m == 2 && is_power_of_two(t.terms))) {
+    return "a block owns a row only in a grouped product of few rows, with a tile_m of 2";
   }
-  const bool one_pass = !shape.groups && ceil_div(n_tiles(shape), t.clusters) <= t.pass_tiles;
-  if (t.split_k != 1 && !(t.split_k == 2 && device.capability == 90 && one_pass)) {
+  const bool sums = shape.forms == kCombine && shape.combined_terms <= t.terms && t.terms <= t.k_warps;
+  if (t.terms && (shape.forms & kCombine ? !sums : t.terms != 1)) {
+    return "it sums terms itself only with a warp for each, and no other form";
+  }
+  if (t.pass_tiles < 1 || t.pass_tiles > t.max_pass_tiles())
+    return "a pass must have from one tile to one n a thread";
+  if (t.clusters < results(shape) || t.clusters > 65535 ||
+      (!is_grouped(shape, t) && t.clusters > n_tiles(shape))) {
+    return "every cluster must have a tile, and every result a cluster";
+  }
+  const bool one_pass = !is_grouped(shape, t) && most_tiles(shape, t) <= t.pass_tiles;
+  if (t.terms && !one_pass) return "a block that owns a row takes one pass";
+  if (t.split_k != 1 && !(t.split_k == 2 && device.capability == 90 && one_pass && !shape.groups)) {
     return "K is split over two blocks at most, on SM90, in one pass";
   }
-  return t.shared_bytes(shape.x_type, shape.groups) > device.shared_memory ? "it needs more shared memory"
-                                                                           : "";
+  return shared_bytes(shape, t) > device.shared_memory ? "it needs more shared memory" : "";
 }
 
 template <>
@@ -115,22 +160,27 @@ std::vector<Candidate<MmaTiling>> candidates<MmaTiling>(const ProblemShape& shap
   std::vector<Candidate<MmaTiling>> found;
   if (!shape_obstacle<MmaTiling>(shape).empty()) return found;
   const int64_t chunks = ceil_div(shape.k, kChunkK);
+  const auto add = [&](const MmaTiling& start) {
+    // Where shared memory is small, fewer blocks may be all that fit.
+    for (int blocks = MmaTiling::resident_warps(start.tile_m, shape.x_type) / start.warps; blocks;
+         blocks /= 2) {
+      const MmaTiling tiling = completed(shape, start, blocks, device);
+      if (obstacle(shape, tiling, device).empty())
+        return found.push_back({tiling, microseconds(shape, tiling, device)});
+    }
+  };
   for (int tile_m = 2; tile_m <= MmaTiling::max_tile_m(shape.x_type) && tile_m <= 2 * shape.m; tile_m *= 2) {
     // Eight rows cost an MMA no more than two, so fewer only serve to save shared memory.
     if (!shape.groups && tile_m < std::min<int64_t>(shape.m, 8)) continue;
-    const int resident_warps = MmaTiling::resident_warps(tile_m, shape.x_type);
-    for (int warps = resident_warps; warps >= 4; warps /= 2) {
+    for (int warps = MmaTiling::resident_warps(tile_m, shape.x_type); warps >= 4; warps /= 2) {
       for (int k_warps = 1; k_warps <= warps; k_warps *= 2) {
         for (int split_k = 1; split_k <= 2 && k_warps * split_k < 2 * chunks; ++split_k) {
-          // Where shared memory is small, fewer blocks may be all that fit.
-          for (int blocks = resident_warps / warps; blocks; blocks /= 2) {
-            const MmaTiling tiling =
-                completed(shape, {tile_m, warps, k_warps, 0, split_k, 0}, blocks, device);
-            if (!obstacle(shape, tiling, device).empty()) continue;
-            found.push_back({tiling, microseconds(shape, tiling, device)});
-            break;
-          }
+          add({tile_m, warps, k_warps, 0, split_k, 0, 0});
         }
+        if (tile_m > 2 || !shape.groups || shape.combined_terms > k_warps) continue;
+        int terms = 1;
+        while (terms < shape.combined_terms) terms *= 2;
+        if (k_warps / terms < 2 * chunks) add({tile_m, warps, k_warps, 0, 1, 0, terms});
       }
     }
   }

@@ -18,10 +18,12 @@ std::string tensor_core_obstacle(const ProblemShape& shape, int step_k) {
     return to_string(shape.groups) + " groups are more than " + to_string(kMaxGroups);
   if (std::min({shape.m, shape.n, shape.k}) < 1 || shape.groups < 0) return "the product is empty";
 
-  // Rows, columns and tiles are counted in 32 bits, with room to round up. No tile is smaller than 2 x 16.
+  // Rows, columns, tiles and a matrix's blocks are counted in 32 bits, with room to round up. No tile is
+  // smaller than 2 x 16.
   constexpr int64_t kLimit = int64_t{1} << 29;
   const bool fits =
       std::max({shape.m, shape.n, shape.k}) <= kLimit && shape.groups * shape.n <= kLimit &&
+      (shape.n + 512) * (shape.k / 16) <= 7 * kLimit &&
       (shape.groups ? shape.m / 2 + shape.groups : shape.m / 8 + 1) * (shape.n / 16 + 1) <= 8 * kLimit - 1;
   return fits ? "" : "the product has too many rows, columns or tiles for 32-bit counters";
 }
@@ -48,6 +50,12 @@ int resident_clusters(int blocks, const Device& device) {
   if (blocks <= 2) return std::max(device.sm_count / blocks, 1);
   const int sms = device.sm_count * 10 / 11;
   return sms / 16 * (16 / blocks) + sms % 16 / blocks;
+}
+
+double combine_microseconds(const ProblemShape& shape, const Device& device) {
+  constexpr double kLaunch = 1.9, kBytes = 30e3;
+  return shape.forms & kCombine ? kLaunch + shape.m * shape.n * sizeof(float) / (kBytes * device.sm_count)
+                                : 0;
 }
 
 double dequantize_microseconds(const ProblemShape& shape, const Device& device) {

@@ -23,6 +23,9 @@ double read_microseconds(const ProblemShape& shape, const Device& device, double
 // How many clusters of this many blocks run at once, if a block fills an SM.
 int resident_clusters(int blocks, const Device& device);
 
+// What launch_combine adds to a product.
+double combine_microseconds(const ProblemShape& shape, const Device& device);
+
 // The time for things that overlap, but not perfectly: the less so, the lower the `power`.
 inline double overlapped(double power, std::initializer_list<double> times) {
   double sum = 0;

@@ -28,8 +28,8 @@ struct ProblemShape {
   bool ragged;      // Otherwise the groups are equal.
   DType x_type;
   Forms forms = 0;
-  std::array<int64_t, kMaxWeights> result_n = {};  // With kSeveralResults, each weight's part of n.
-  int64_t combined_tokens = 0;                     // With kCombine, the rows of the sum.
+  std::array<int64_t, kMaxWeights> result_n = {};   // With kSeveralResults, each weight's part of n.
+  int64_t combined_tokens = 0, combined_terms = 0;  // With kCombine, the sum's rows and the terms of each.
 
   // The tiles of `tile_n` weight rows. None spans two results, and a gated one is half gate and half up.
   int64_t n_tiles(int tile_n) const {

@@ -77,7 +77,7 @@ def test_every_tiling_repeats_bit_for_bit(kernel):
 
 VALID = {
     "gemv": {"tile_m": 4},
-    "mma": {"tile_m": 8, "warps": 8, "k_warps": 8, "pass_tiles": 1, "split_k": 1, "clusters": 1},
+    "mma": {"tile_m": 8, "warps": 8, "k_warps": 8, "pass_tiles": 1, "split_k": 1, "clusters": 1, "terms": 0},
     "wgmma": {"tile_m": 16, "tile_n": 128, "split_k": 1, "clusters": 1},
 }
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from fused_forms import DENSE, RAGGED, arguments, run, worst_error
+from fused_forms import DENSE, RAGGED, allowed, arguments, run, worst_error
 from oracle import BF16, F16, F32, TOLERANCE, normal, random_weight
 
 import jax_nvfp4 as nvfp4
@@ -15,11 +15,6 @@ import jax_nvfp4 as nvfp4
 each_backend = pytest.mark.parametrize(
     "implementation", forcing.params(one.implementation for one in forcing.MATMULS if not one.quantize_x)
 )
-
-
-def allowed(call):
-    """A norm rounds x, and a gate multiplies two products that each carry that error."""
-    return TOLERANCE[call["x"].dtype] * (1 + ("norm" in call) / 2) * (1 + ("gated" in call) / 2)
 
 
 @each_backend

@@ -16,7 +16,8 @@ enum Form : unsigned {
   kResidual = 8,
   kGather = 16,
   kCombine = 32,
-  kEveryForm = 63,
+  kNormOffset = 64,
+  kEveryForm = 127,
 };
 using Forms = unsigned;
 
@@ -39,6 +40,11 @@ struct Combine {
   OptionalOperand residual;  // [tokens, n]
   void* y;                   // [tokens, n]
   DType y_type;
+
+  bool has_aligned_elements() const {
+    return is_aligned(positions, 4) && is_aligned(weights, 4) && is_aligned(y, size_of(y_type)) &&
+           residual.has_aligned_elements();
+  }
 };
 
 // In order: gather x, normalize it, multiply by each weight, apply the activation, add the residual, combine.
@@ -48,6 +54,7 @@ struct Fusion {
   Weight weights[kMaxWeights];  // The first is the problem's own. With kGated they are gate and up.
   OptionalOperand norm_gain;    // [k]
   float norm_epsilon;
+  float norm_offset;  // Added to the gain, in float32.
   Activation activation;
   OptionalOperand
       residual;           // [m, n], with one result. With kCombine it is the sum's, and kResidual is unset.

@@ -58,9 +58,7 @@ cudaError_t load_combine() { return load_listed_kernels(); }
 cudaError_t launch_combine(const MatmulProblem& p, cudaStream_t stream) {
   if (!(p.fusion.forms & kCombine)) return cudaSuccess;
   const Combine& c = p.fusion.combine;
-  const bool wide = p.n % 4 == 0 && is_aligned(p.epilogue.y, 16) && is_aligned(c.positions, 4) &&
-                    is_aligned(c.weights, 4) && is_aligned(c.y, size_of(c.y_type)) &&
-                    c.residual.has_aligned_elements();
+  const bool wide = p.n % 4 == 0 && is_aligned(p.epilogue.y, 16) && c.has_aligned_elements();
   const uint32_t n_blocks = ceil_div(p.n, kThreads * (wide ? 4 : 1));
   return launch_1d(wide ? preloaded<nvfp4_combine<4>>() : preloaded<nvfp4_combine<1>>(),
                    int64_t{c.tokens} * n_blocks, kThreads, stream, c, static_cast<const float*>(p.epilogue.y),

@@ -3,6 +3,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
+#include <array>
+
 #include "kernels/common/problem.h"
 #include "kernels/common/tensor_core.h"
 
@@ -15,17 +18,23 @@ struct MmaTiling {
   int pass_tiles;  // Tiles along N between two reductions.
   int split_k;     // Blocks in a cluster, which split K further: 1, or 2 on SM90 with one pass and no groups.
   int clusters;    // That share out N. A dense product has this many for each tile of M.
+  // If not 0, a block owns a row of a grouped result, and finds its matrix without a table of tiles. With a
+  // weighted sum it computes that too, and k_warps split into this many of the row's terms. Otherwise it
+  // is 1.
+  int terms;
 
   template <class Visit>
   void for_each_field(Visit visit) {
     visit("tile_m", tile_m), visit("warps", warps), visit("k_warps", k_warps);
     visit("pass_tiles", pass_tiles), visit("split_k", split_k), visit("clusters", clusters);
+    visit("terms", terms);
   }
 
   static constexpr int kStepK = 32;  // K is a multiple of this: what a lane loads at once.
   static constexpr int kTileN = 16;
   static constexpr int kPartialBytes = kTileN * 2 * sizeof(float);  // A tile's accumulators for two m.
   static constexpr int kBarrierBytes = 16;
+  static constexpr int kGainBytes = kChunkK * sizeof(float);  // For each warp.
 
   // A warp's chunk of x takes 32 registers for each term of 8 rows. Past one, an SM has room for 8 warps.
   static constexpr int max_tile_m(DType x_type) { return 32 / terms_of(x_type); }
@@ -40,22 +49,51 @@ struct MmaTiling {
     return split_k > 1 ? (pass_partials() + 1) * kPartialBytes : 0;
   }
   constexpr int column_bytes() const { return pass_tiles * kTileN * sizeof(ColumnOperands); }
-  constexpr int shared_bytes(DType x_type, int groups) const {
+  constexpr int gain_bytes(Forms forms) const { return forms & kNorm ? warps * kGainBytes : 0; }
+  constexpr int square_bytes(Forms forms) const {
+    return forms & kNorm ? (k_warps + 2) * tile_m * sizeof(float) : 0;
+  }
+  constexpr int shared_bytes(DType x_type, int groups, Forms forms) const {
     return x_bytes(x_type) + warp_partial_bytes() + block_partial_bytes() + column_bytes() + kBarrierBytes +
-           group_table_bytes(groups);
+           gain_bytes(forms) + square_bytes(forms) + group_table_bytes(groups);
   }
 
+  // Each weight row of a pass needs a thread to load its scale, and with terms one in every warp along K.
+  constexpr int max_pass_tiles() const { return 2 * warps / (terms ? k_warps : 1); }
   constexpr int pass_partials() const { return pass_tiles * tile_m / 2; }
 };
 
+// A count for each result of a call, and zeros after them.
+using ResultTiles = std::array<uint32_t, kMaxWeights>;
+
+// Shares the clusters out among the results, so that the most tiles that any cluster gets is least. There
+// must be a cluster for each result.
+inline ResultTiles share_clusters(const ResultTiles& tiles, uint32_t clusters) {
+  if (!tiles[1]) return {clusters};
+  const uint64_t all_tiles = uint64_t{tiles[0]} + tiles[1] + tiles[2], spare = clusters - (tiles[2] ? 3 : 2);
+  ResultTiles shares = {};
+  for (int i = 0; i < kMaxWeights && tiles[i]; ++i)
+    clusters -= shares[i] = std::max<uint32_t>(1, tiles[i] * spare / all_tiles);
+  for (; clusters; --clusters) {
+    int busiest = 0;
+    for (int i = 1; i < kMaxWeights; ++i) {
+      if (uint64_t{tiles[i]} * shares[busiest] > uint64_t{tiles[busiest]} * shares[i]) busiest = i;
+    }
+    ++shares[busiest];
+  }
+  return shares;
+}
+
 cudaError_t load_mma();
 
-// The tiling must be one that the planner accepts for the problem. Operands may lie at any address.
+// The tiling must be one that the planner accepts for the problem. Operands may lie at any address. Unless
+// the tiling has terms, a weighted sum is left to launch_combine.
 cudaError_t launch_mma(const MatmulProblem& problem, const MmaTiling& tiling, cudaStream_t stream);
 
 // The same in clusters of a given size, which it does not use, to stand in for a kernel that has them. The
-// tiling must not split K over blocks, and a product with groups takes only clusters of one.
-cudaError_t launch_mma_in_clusters(const MatmulProblem& problem, const MmaTiling& tiling, int cluster_blocks,
+// tiling must not split K over blocks, and a product with groups takes only clusters of one. It always leaves
+// a weighted sum to launch_combine.
+cudaError_t launch_mma_in_clusters(const MatmulProblem& problem, MmaTiling tiling, int cluster_blocks,
                                    cudaStream_t stream);
 
 }  // namespace nvfp4

@@ -1,25 +1,37 @@
 // The operands of the mma kernel: how a warp loads a chunk of x and of weights, and multiplies them.
 //
-// Lane g,t has n = 2g and 2g + 1, m = g of each eight, and in each half of a chunk k = 32t to 32t + 31. Those
-// are one 16-byte load of codes and two scale blocks.
+// Lane g,t has weight rows 2g and 2g + 1 (if gated, row g of gate and of up), m = g of each eight, and in
+// each half of a chunk k = 32t to 32t + 31. Those are one 16-byte load of codes and two scale blocks.
 #pragma once
 
 #include <type_traits>
 
-#include "kernels/common/m_tiles.cuh"
 #include "kernels/common/unaligned.cuh"
 #include "kernels/common/unpack.cuh"
+#include "kernels/mma_sm80/norm.cuh"
 #include "kernels/ptx/sm80.cuh"
 
 namespace nvfp4::mma {
 
 constexpr int kHalfK = kChunkK / 2, kLaneK = kHalfK / 4;
 
+// With 16 warps, registers are short. This is then read again at each call, so that what follows from it
+// takes none during the main loop.
+template <class C>
+__device__ __forceinline__ uint32_t lane_index() {
+  if (C::kFragments > 1) return threadIdx.x;
+  uint32_t lane;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(lane));
+  return lane;
+}
+
 // A warp's chunk of x, for kFragments x 8 rows. It is copied in whole lines to the warp's own shared memory,
 // a chunk ahead, and goes from there to registers as B fragments in the order of Unpack::strided. float32
 // becomes two bfloat16 terms.
-template <class X, int kFragments>
+template <class C>
 struct XChunk {
+  using X = typename C::X;
+  static constexpr int kFragments = C::kFragments;
   static constexpr bool kFloat32 = std::is_same_v<X, float>;
   static constexpr int kTerms = kFloat32 ? 2 : 1;
   using Element = std::conditional_t<kFloat32, __nv_bfloat16, X>;
@@ -35,52 +47,62 @@ struct XChunk {
     return (m % 2 * 4 + t) * kLaneVectors / 8 * 16;
   }
 
-  // Copies the chunk at `first_k` to `buffer`, asynchronously if kAligned. Past K it writes zeros. They meet
-  // whatever codes are in the registers, which are always finite.
-  template <bool kAligned>
-  static __device__ __forceinline__ void copy(uint32_t buffer, const MatmulProblem& problem, MTile tile,
-                                              uint32_t first_k, uint32_t lane) {
-    const uint32_t k = problem.k, lane_k = first_k + lane * kVectorK;
-    const X* from = static_cast<const X*>(problem.x) + (uint64_t{uint32_t(tile.begin)} * k + lane_k);
+  // Copies the chunk at `first_k` to `buffer`, asynchronously if aligned. Past K it writes zeros. They meet
+  // whatever codes are in the registers, which are always finite. If kGathers, lane m has the row of x for m.
+  static __device__ __forceinline__ void copy(uint32_t buffer, const Parameters& p, MTile tile, int lane_row,
+                                              uint32_t first_k) {
+    const uint32_t lane = lane_index<C>(), lane_k = first_k + lane * kVectorK;
     uint32_t to = buffer + (lane * 16 ^ swizzle(0, lane / kLaneVectors % 4));
-#pragma unroll(kAligned&& kFragments > 1 ? 4 : 1)
-    for (int m = 0; m < tile.size; ++m, from += k, to = (to ^ swizzle(1, 0)) + kRowBytes) {
+#pragma unroll(C::kAligned&& kFragments > 1 ? 4 : 1)
+    for (int m = 0; m < tile.size; ++m, to = (to ^ swizzle(1, 0)) + kRowBytes) {
+      const uint32_t row = C::kGathers ? __shfl_sync(~0u, lane_row, m) : tile.begin + m;
+      const X* const from = static_cast<const X*>(p.x) + (uint64_t{row} * p.k + lane_k);
 #pragma unroll
       for (int i = 0; i < kTerms; ++i) {
         const uint32_t step = i * 32 * kVectorK;
-        const bool inside = lane_k + step < k;
-        if constexpr (kAligned) {
-          copy_async<16>(to + i * 512, from + step, inside);
+        const bool inside = lane_k + step < p.k;
+        if (kFloat32 && !C::kAligned && p.problem.x_is_split) {
+          shared_at<uint4>(to + i * 512) = inside ? load_split(p, row, lane_k + step) : uint4{};
         } else {
-          shared_at<uint4>(to + i * 512) =
-              inside ? load_vector(problem, tile.begin + m, lane_k + step) : uint4{};
+          copy_vector<C::kAligned>(to + i * 512, from + step, inside);
         }
       }
     }
-    commit_copies();
   }
 
   // Waits for the copy and reads it. Lanes past the tile's rows read stale ones, whose results are dropped.
-  __device__ __forceinline__ void read(uint32_t buffer, uint32_t buffer_rows, uint32_t lane) {
-    const uint32_t m = lane / 4 & buffer_rows - 1;
+  __device__ __forceinline__ void read(uint32_t buffer, uint32_t buffer_rows, int rows, Norm<C>& norm) {
+    const uint32_t lane = threadIdx.x, m = lane / 4 & buffer_rows - 1;
     const uint32_t first = buffer + m * kRowBytes + lane % 4 * kLaneVectors * 16 + swizzle(m, lane % 4);
     wait_copies<0>();
     __syncwarp();
+    if constexpr (!std::is_same_v<X, __nv_bfloat16>) {
+      norm.apply_in_place(rows, [&](uint32_t row, uint32_t vector) {
+        return buffer + row * kRowBytes + (vector * 16 ^ swizzle(row, vector / kLaneVectors % 4));
+      });
+    }
+    uint4 vectors[8][kFragments][kTerms];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int run = 0; run < 8; ++run) {
 #pragma unroll
-      for (int word = 0; word < 4; ++word) {
+      for (int fragment = 0; fragment < kFragments; ++fragment) {
 #pragma unroll
-        for (int fragment = 0; fragment < kFragments; ++fragment) {
-          auto vector = [&](int i) {
-            return shared_at<uint4>((first ^ i * 16) + (16 * fragment + half) * kRowBytes / 2);
-          };
-          auto& terms = pairs[half][word][fragment];
-          if constexpr (kFloat32) {
-            split(vector(2 * word), vector(2 * word + 1), terms);
-          } else {
-            interleave(vector(word), terms[0]);
-          }
+        for (int i = 0; i < kTerms; ++i) {
+          vectors[run][fragment][i] = shared_at<uint4>((first ^ (run % 4 * kTerms + i) * 16) +
+                                                       (16 * fragment + run / 4) * kRowBytes / 2);
+        }
+      }
+    }
+    if constexpr (std::is_same_v<X, __nv_bfloat16>) norm.apply(vectors);
+#pragma unroll
+    for (int run = 0; run < 8; ++run) {
+#pragma unroll
+      for (int fragment = 0; fragment < kFragments; ++fragment) {
+        auto& terms = pairs[run / 4][run % 4][fragment];
+        if constexpr (kFloat32) {
+          split(vectors[run][fragment][0], vectors[run][fragment][1], terms);
+        } else {
+          interleave(vectors[run][fragment][0], terms[0]);
         }
       }
     }
@@ -88,13 +110,11 @@ struct XChunk {
   }
 
  private:
-  // The kVectorK values of x from (m, k) on, at any address. A split float32 is added up again, exactly.
-  static __device__ __forceinline__ uint4 load_vector(const MatmulProblem& problem, uint64_t m, uint32_t k) {
-    if (!kFloat32 || !problem.x_is_split)
-      return load_16_bytes(static_cast<const X*>(problem.x) + m * problem.k + k);
-    const uint16_t* const terms = static_cast<const uint16_t*>(problem.x) + 2 * m * problem.k + k;
+  // Four values of a split float32 x from (m, k) on, added up again, exactly.
+  static __device__ __forceinline__ uint4 load_split(const Parameters& p, uint64_t m, uint32_t k) {
+    const uint16_t* const terms = static_cast<const uint16_t*>(p.x) + 2 * m * p.k + k;
     const uint64_t high = load_global<uint64_t, false>(terms),
-                   low = load_global<uint64_t, false>(terms + problem.k);
+                   low = load_global<uint64_t, false>(terms + p.k);
     auto value = [&](int i) {
       return __float_as_uint(__uint_as_float(high >> 16 * i << 16) + __uint_as_float(low >> 16 * i << 16));
     };
@@ -118,37 +138,63 @@ struct XChunk {
 struct WeightChunk {
   uint4 codes[2][2] = {};  // [half][n]
   uint32_t scales[2][2] = {};
+};
 
-  // The pointers are to this lane's first k at n = 0, and `k_left` counts from there to the end of K. Past
-  // that, the registers stay as they are. An n past `last_n` loads that one again.
-  template <bool kAligned>
-  __device__ __forceinline__ void load(const uint8_t* lane_codes, const uint8_t* lane_scales, int k_left,
-                                       uint32_t first_n, uint32_t last_n, uint32_t code_pitch,
-                                       uint32_t scale_pitch) {
+// Where a lane's next chunk of weights lies.
+template <class C>
+class WeightCursor {
+ public:
+  // At weight row `first_row` of the warp, and the chunk at `first_k`. That may be past K, and then loads
+  // nothing.
+  __device__ __forceinline__ void start(const Parameters& p, uint32_t group, uint32_t first_row,
+                                        uint32_t first_k) {
+    const uint32_t lane = lane_index<C>();
+    const uint32_t k_block = first_k / 16 + lane % 4 * (kLaneK / 16);
+    block_ = (first_row / 2 + lane / 4) * p.pair_blocks + k_block;
+    last_block_ = p.result<C>().last_row_block + k_block;
+    end_ = p.result<C>().last_row_block + p.row_blocks;
+    const uint64_t matrix = uint64_t{group * uint32_t(p.result<C>().weight.group_rows)} * p.row_blocks;
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      codes_[r] = p.weight<C>(r).codes + matrix * 8, scales_[r] = p.weight<C>(r).block_scales + matrix;
+  }
+
+  // Moves on by this many blocks, of which `along_k` are along K.
+  __device__ __forceinline__ void advance(uint32_t blocks, uint32_t along_k) {
+    block_ += blocks, last_block_ += along_k;
+  }
+
+  // Past K, the registers stay as they are. A row past the last loads that one again.
+  __device__ __forceinline__ void load(const Parameters& p, WeightChunk& to) const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const uint64_t n = min(first_n + r, last_n);
+      const uint64_t block = min(block_ + r * p.second_row_blocks, last_block_);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const bool inside = k_left > half * kHalfK;
-        const uint8_t* const code_address = lane_codes + n * code_pitch + half * kHalfK / 2;
-        const uint8_t* const scale_address = lane_scales + n * scale_pitch + half * kHalfK / 16;
-        if constexpr (kAligned) {
-          load_streaming(codes[half][r], code_address, inside);
-          load_two_bytes(scales[half][r], scale_address, inside);
+        const bool inside = last_block_ + half * kHalfK / 16 < end_;
+        const uint8_t* const codes = codes_[r] + block * 8 + half * kHalfK / 2;
+        const uint8_t* const scales = scales_[r] + block + half * kHalfK / 16;
+        if constexpr (C::kAligned) {
+          load_streaming(to.codes[half][r], codes, inside);
+          load_two_bytes(to.scales[half][r], scales, inside);
         } else if (inside) {
-          codes[half][r] = load_16_bytes(code_address);
-          scales[half][r] = load_global<uint16_t, false>(scale_address);
+          to.codes[half][r] = load_16_bytes(codes);
+          to.scales[half][r] = load_global<uint16_t, false>(scales);
         }
       }
     }
   }
+
+ private:
+  const uint8_t *codes_[2], *scales_[2];
+  uint32_t block_, last_block_, end_;  // The second is at the same k in the matrix's last row.
 };
 
-template <class X, int kFragments>
-__device__ __forceinline__ void multiply(const WeightChunk& weights, const XChunk<X, kFragments>& x,
-                                         float4 (&accumulators)[kFragments]) {
-  using Chunk = XChunk<X, kFragments>;
+template <class C>
+__device__ __forceinline__ void multiply(const WeightChunk& weights, const XChunk<C>& x,
+                                         float4 (&accumulators)[C::kFragments]) {
+  using Chunk = XChunk<C>;
+  constexpr int kFragments = C::kFragments;
   using T = typename Chunk::Element;
   // An MMA waits for the last one on its accumulator, so they rotate over several. With one MMA for each
   // unpacked fragment, the unpacking hides that wait.

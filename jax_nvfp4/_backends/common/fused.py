@@ -10,7 +10,7 @@ from jax import lax
 
 from jax_nvfp4._backends import cuda
 from jax_nvfp4._backends.common import extension, planner
-from jax_nvfp4._backends.common.interface import Backend, Gpu, Plan, Problem
+from jax_nvfp4._backends.common.interface import Backend, Codec, Gpu, Plan, Problem
 from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._format.epilogue import Epilogue
 from jax_nvfp4._format.fusion import ACTIVATIONS, SUFFIXES, Operands
@@ -35,7 +35,7 @@ class FusedBackend(Backend):
     """One with a handler of the kind that ffi/handlers/matmul.h describes."""
 
     handler: ClassVar[str]
-    codec = cuda.CODEC
+    codec: ClassVar[Codec] = cuda.CODEC
 
     def x_operand(self, x: jax.Array) -> jax.Array:
         """`x` as the kernel reads it."""

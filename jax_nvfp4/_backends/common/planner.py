@@ -29,6 +29,7 @@ def shape_of(problem: Problem) -> Any:
         **{form: form in problem.forms for form in ("norm", "gated", "residual", "gather")},
         result_n=list(problem.widths) if "weights" in problem.forms else [],
         combined_tokens=problem.combined[0] if problem.combined else 0,
+        combined_terms=problem.combined[1] if problem.combined else 0,
     )
 
 

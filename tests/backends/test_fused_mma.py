@@ -1,0 +1,86 @@
+"""The fused forms inside the mma kernel, under every tiling."""
+
+import fused_forms
+import jax
+import numpy as np
+import pytest
+from forcing import require
+from fused_forms import DENSE, RAGGED, allowed, arguments, worst_error
+from offsets import run_at_offsets
+from oracle import BF16, F16, F32, error, f64, same_bits
+from tilings import run_fused, with_few_clusters
+
+import jax_nvfp4 as nvfp4
+
+pytestmark = pytest.mark.gpu
+
+
+def all_and_with_few_clusters(kernel, tilings):
+    return tilings + with_few_clusters(kernel, tilings, clusters=3)
+
+
+def check_every_tiling(call):
+    """Also element by element, so that no stray one hides in an average. Returns the tilings."""
+    expected, found = fused_forms.expected(**call), run_fused("mma", call, all_and_with_few_clusters)
+    for tiling, results in found:
+        for y, wanted in zip(results, expected, strict=True):
+            assert error(y, wanted) < allowed(call), tiling
+            assert np.abs(f64(y) - wanted).max() < 4 * allowed(call) * np.abs(wanted).max(), tiling
+    return [tiling for tiling, _ in found]
+
+
+@pytest.mark.parametrize("forms", DENSE)
+@pytest.mark.parametrize(
+    ("m", "k", "n", "dtype"),
+    [
+        (1, 4384, 203, BF16),
+        (13, 2336, 333, BF16),
+        (37, 800, 136, BF16),
+        (2, 2336, 99, F16),
+        (19, 1056, 99, F32),
+    ],
+    ids=str,
+)
+def test_dense(forms, m, k, n, dtype):
+    check_every_tiling(arguments(forms, m, k, n, dtype))
+
+
+@pytest.mark.parametrize("forms", RAGGED)
+@pytest.mark.parametrize(
+    ("m", "groups", "k", "n", "dtype"),
+    [(8, 70, 800, 203, BF16), (50, 3, 544, 99, BF16), (30, 4, 544, 99, F16), (12, 4, 288, 72, F32)],
+    ids=str,
+)
+def test_ragged(forms, m, groups, k, n, dtype):
+    tilings = check_every_tiling(arguments(forms, m, k, n, dtype, groups))
+    assert any(tiling["terms"] for tiling in tilings) == ("combine" not in forms or "gather" not in forms)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gain_dtype"), [(BF16, F32), (BF16, F16), (F16, BF16), (F32, BF16)], ids=str
+)
+def test_a_gain_and_a_residual_of_another_dtype(dtype, gain_dtype):
+    call = arguments("norm residual", 5, 800, 72, gain_dtype)
+    check_every_tiling(call | {"x": call["x"].astype(dtype)})
+
+
+def test_every_form_is_fused():
+    require("mma")
+    for call, forms in [
+        (arguments("three norm offset", 4, 64, 32), {"weights", "norm", "norm_offset"}),
+        (arguments(RAGGED[6], 8, 64, 32, groups=3), {"gather", "gated", "combine", "residual"}),
+    ]:
+        call.pop("group_sizes", None)
+        assert nvfp4.explain(**call, implementation="mma").fused == forms
+
+
+@pytest.mark.parametrize("forms", ["pair silu norm residual", "gather pair gelu norm", "combine residual"])
+def test_unaligned_operands_give_the_same_bits(forms):
+    require("mma")
+    ragged = "gather" in forms or "combine" in forms
+    call = arguments(forms, 64 if "gather" in forms else 126 if ragged else 4, 256, 64, BF16, 64 * ragged)
+    function, arrays = fused_forms.function_of(call | {"implementation": "mma"})
+    found = run_at_offsets(function, (arrays,), lambda count: [(0,) * count, (1,) * count])
+    aligned, unaligned = found.values()
+    assert worst_error(aligned, call) < allowed(call)
+    assert all(jax.tree.map(same_bits, aligned, unaligned))
