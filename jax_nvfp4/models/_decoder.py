@@ -131,10 +131,15 @@ class Decoder(nnx.Module):
         lengths = start + size if lengths is None else lengths
         step = Step(size, start, jnp.clip(lengths - start, 0, size), lengths, cache is not None)
 
-        x, layers = self.config.embed(self, ids, step), []
-        for block, past in zip(self.layers, pasts, strict=False):
-            x, present = rematerialized(block, x, step, past) if remat else block(x, step, past)
-            layers.append(present)
+        x = self.config.embed(self, ids, step)
+        blocks = zip(self.layers, pasts, strict=False)
+        if remat:
+            x, layers = rematerialized(blocks, x, step)
+        else:
+            layers = []
+            for block, past in blocks:
+                x, present = block(x, step, past)
+                layers.append(present)
         return x, Cache(tuple(layers), start + step.counts)
 
     def logits(self, hidden: jax.Array) -> jax.Array:

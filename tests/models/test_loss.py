@@ -15,11 +15,19 @@ from jax_nvfp4 import nnx as nnx4
 from jax_nvfp4.models import _loss
 
 
-def test_losses_and_gradients_are_those_of_the_logits(monkeypatch):
-    """These blocks share their keys and values, and have inputs of their own."""
+@pytest.mark.parametrize("family", ["llama", "gemma4"])
+def test_losses_and_gradients_are_those_of_the_logits(monkeypatch, family):
+    """Llama's later blocks run as a loop. Gemma's share keys and values, and have inputs of their own."""
     monkeypatch.setattr(_loss, "_CHUNK", 6)
-    model = models.load(FAMILIES / "gemma4_e_modelopt", dtype=jnp.float32)
-    nnx4.add_lora(model, 2, include="layers.0.self_attn.v_proj", rngs=nnx.Rngs(0))
+    if family == "llama":
+        model, include = random_decoder(num_hidden_layers=3), "v_proj"
+        nnx4.quantize_model(model, include="self_attn")
+    else:
+        model, include = (
+            models.load(FAMILIES / "gemma4_e_modelopt", dtype=jnp.float32),
+            "layers.0.self_attn.v_proj",
+        )
+    nnx4.add_lora(model, 2, include=include, rngs=nnx.Rngs(0))
     graph, adapters, frozen = nnx.split(model, nnx.LoRAParam, ...)
     ids = np.array([[3, 9, 4, 7, 5, 8], [6, 4, 9, 3, -100, -100]])
 
@@ -34,7 +42,7 @@ def test_losses_and_gradients_are_those_of_the_logits(monkeypatch):
     def run(loss):
         def both(adapters, frozen):
             losses, pullback = jax.vjp(lambda adapters: loss(nnx.merge(graph, adapters, frozen)), adapters)
-            return losses, jax.tree.leaves(pullback(jnp.ones_like(losses)))[1]
+            return losses, jnp.stack(jax.tree.leaves(pullback(jnp.ones_like(losses)))[1::2])
 
         return jax.jit(both, compiler_options={"xla_backend_optimization_level": 0})(adapters, frozen)
 
@@ -49,6 +57,15 @@ def test_no_array_holds_all_the_logits_and_each_block_is_computed_again():
     sizes = [var.aval.size for eqn in equations(jaxpr) for var in eqn.outvars if 5000 in var.aval.shape]
     assert max(sizes) == 512 * 5000
     assert sum(eqn.params.get("differentiated", False) for eqn in equations(jaxpr)) >= 3
+
+
+def test_more_blocks_add_no_products_to_the_program():
+    def products(count):
+        model = nnx.eval_shape(lambda: random_decoder(num_hidden_layers=count))
+        loss = jax.grad(lambda model: models.token_losses(model, np.zeros((1, 8), np.int32)).sum())
+        return sum(eqn.primitive.name == "dot_general" for eqn in equations(jax.make_jaxpr(loss)(model)))
+
+    assert products(3) == products(5) > 0
 
 
 def test_bad_ids():
