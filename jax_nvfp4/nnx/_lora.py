@@ -42,7 +42,9 @@ def add_lora(
     none. Experts get one each, if a pattern of `include` matches their layer's own name or only experts.
 
     Patterns may name the parts of a joined layer, such as `q_proj`, which then get an adapter each. A joined
-    layer that one pattern selects whole gets a single adapter, unless it is FP8.
+    layer that one pattern selects whole gets a single adapter, unless it is FP8 or dense.
+
+    A pattern of `include` that matches no quantized layer selects dense `nnx.Linear` layers instead.
     """
     scale, targets = scale_for(rank, alpha), lora_targets(model, include, exclude)
     for parameter, parts in targets.items():
@@ -56,7 +58,7 @@ def add_lora(
 
     for parameter, parts in targets.items():
         param = parameter.holder
-        *leading, n, k = param.layout.folded_shape(param.shape)
+        *leading, n, k = parameter.layout.folded_shape(param.shape)
         for name, outputs in (parts or {"": range(n)}).items():
             lora = LoRA.initial(rngs.params(), (*leading, len(outputs), k), rank, scale, param_dtype)
             if parts:

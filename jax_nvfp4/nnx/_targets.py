@@ -9,18 +9,24 @@ from jax_nvfp4._swap.patterns import Pattern, Patterns, Selection, matches
 from jax_nvfp4.nnx._fp8 import FP8Param
 from jax_nvfp4.nnx._layers import DenseExperts
 from jax_nvfp4.nnx._param import PackedParam
-from jax_nvfp4.nnx._parts import parts_of
+from jax_nvfp4.nnx._parts import AdaptedLinear, parts_of
 from jax_nvfp4.nnx._survey import Parameter, survey
 
 
 def lora_targets(model: Any, include: Patterns, exclude: Patterns) -> dict[Parameter, dict[str, range]]:
     """Returns the selected weights, each with the outputs of its selected parts, or none if it is whole."""
     parameters = survey(model)
-    paths = [path for p in parameters for paths in (p.paths, *_part_paths(p).values()) for path in paths]
+    paths = [path for p in parameters for path in _all_paths(p)]
     prefix = getattr(model, "checkpoint_prefix", "")
     selection = Selection.of(_without_prefix(include, prefix), _without_prefix(exclude, prefix), paths)
-    packed = (p for p in parameters if isinstance(p.holder, PackedParam | FP8Param))
-    selected = {p: parts for p in packed if (parts := _selected_parts(p, selection)) is not None}
+    packed = [p for p in parameters if isinstance(p.holder, PackedParam | FP8Param)]
+    # Checkpoints often leave a kind of layer dense, such as attention's.
+    packed_paths = [path for p in packed for path in _all_paths(p)]
+    unmet = tuple(pattern for pattern in selection.include or () if not matches(pattern, packed_paths))
+    selections = dict.fromkeys(packed, selection)
+    if packed and unmet:
+        selections |= dict.fromkeys(filter(_is_dense_linear, parameters), Selection(unmet, selection.exclude))
+    selected = {p: parts for p, one in selections.items() if (parts := _selected_parts(p, one)) is not None}
     if not selected:
         raise ValueError("No NVFP4 layer is selected. Call quantize_model first.")
     if any(map(_holds_experts, selected)):
@@ -52,16 +58,19 @@ def _is_linear(parameter: Parameter) -> bool:
     return isinstance(parameter.holder, PackedParam | FP8Param) and not _holds_experts(parameter)
 
 
+def _is_dense_linear(parameter: Parameter) -> bool:
+    return [type(layer) for layer in parameter.layers] in ([nnx.Linear], [AdaptedLinear])
+
+
 def _names(pattern: Pattern, experts: Parameter, others: list[str]) -> bool:
     """Says whether a pattern asks for experts, whose adapters are large, and not for a module around them."""
-    paths = [*experts.paths, *(path for paths in _part_paths(experts).values() for path in paths)]
     parents = [path.rpartition(".")[0] for path in experts.paths]
-    return matches(pattern, paths) and not (matches(pattern, parents) and matches(pattern, others))
+    return matches(pattern, _all_paths(experts)) and not (matches(pattern, parents) and matches(pattern, others))
 
 
 def _parts_for_whole(parameter: Parameter) -> dict[str, range]:
-    """Returns no parts if the weight can hold an adapter itself, as an FP8 one cannot."""
-    if not isinstance(parameter.holder, FP8Param):
+    """Returns no parts if the weight can hold an adapter itself, as only an NVFP4 one can."""
+    if isinstance(parameter.holder, PackedParam):
         return {}
     name = parameter.path.rpartition(".")[2] or "layer"
     return parts_of(parameter.layers[0]) or {name: range(parameter.layout.n)}
@@ -78,6 +87,10 @@ def _part_paths(parameter: Parameter) -> dict[str, list[str]]:
     names = parts_of(parameter.layers[0]) if parameter.layers else ()
     parents = ["".join(path.rpartition(".")[:2]) for path in parameter.paths]
     return {name: [parent + name for parent in parents] for name in names}
+
+
+def _all_paths(parameter: Parameter) -> list[str]:
+    return [*parameter.paths, *(path for paths in _part_paths(parameter).values() for path in paths)]
 
 
 def _selected_parts(parameter: Parameter, selection: Selection) -> dict[str, range] | None:

@@ -12,11 +12,11 @@ from zoo import assert_close, assert_same_bits, normal
 from jax_nvfp4 import nnx as nnx4
 
 
-def adapted(**patterns):
+def adapted(quantized="self_attn", **patterns):
     """Returns the paths, within the attention, of the adapters that an abstract decoder gets."""
 
     def make(model):
-        nnx4.quantize_model(model, include="self_attn")
+        nnx4.quantize_model(model, include=quantized)
         nnx4.add_lora(model, 2, rngs=nnx.Rngs(0), **patterns)
         return nnx.state(model.layers[0].self_attn, nnx.LoRAParam)
 
@@ -33,6 +33,8 @@ def adapted(**patterns):
         ({"include": ["q_proj", "k_proj", "v_proj"]}, "q_proj k_proj v_proj"),
         ({"include": re.compile("q_proj|v_proj")}, "q_proj v_proj"),
         ({"exclude": "k_proj"}, "q_proj v_proj o_proj"),
+        ({"quantized": "mlp", "include": ["q_proj", "o_proj", "mlp"]}, "q_proj o_proj"),
+        ({"quantized": "o_proj", "include": "self_attn"}, "o_proj"),
     ],
 )
 def test_patterns_name_parts(patterns, expected):
