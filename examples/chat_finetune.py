@@ -132,7 +132,9 @@ def trained_state() -> dict[str, nnx.State]:
 settings = {key: value for key, value in vars(options).items() if key not in ("out", "steps", "save_every")}
 settings["data"] = hashlib.sha256(options.data.read_bytes()).hexdigest()
 folder, keeping = (options.out / "checkpoints").resolve(), ocp.CheckpointManagerOptions(max_to_keep=2)
-with ocp.CheckpointManager(folder, options=keeping) as checkpoints:
+with ocp.CheckpointManager(
+    folder, options=keeping, item_handlers=ocp.StandardCheckpointHandler()
+) as checkpoints:
     done = checkpoints.latest_step() or 0
     if done:
         if (saved := checkpoints.metadata(done).custom_metadata) != settings:

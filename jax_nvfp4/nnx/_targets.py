@@ -65,7 +65,9 @@ def _is_dense_linear(parameter: Parameter) -> bool:
 def _names(pattern: Pattern, experts: Parameter, others: list[str]) -> bool:
     """Says whether a pattern asks for experts, whose adapters are large, and not for a module around them."""
     parents = [path.rpartition(".")[0] for path in experts.paths]
-    return matches(pattern, _all_paths(experts)) and not (matches(pattern, parents) and matches(pattern, others))
+    return matches(pattern, _all_paths(experts)) and not (
+        matches(pattern, parents) and matches(pattern, others)
+    )
 
 
 def _parts_for_whole(parameter: Parameter) -> dict[str, range]:
