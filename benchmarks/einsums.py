@@ -1,4 +1,4 @@
-"""A model of einsums under `accept_packed`, beside the same model with `matmul` written by hand."""
+"""A model of einsums under `accept_packed`, beside the same model with `matmul` by hand, fused or not."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ import jax_nvfp4 as nvfp4
 from benchmarks import data, timing
 from benchmarks.stack import LAYERS, rms_norm
 
-PEERS = ("accept_packed", "by hand", "bf16")
+PEERS = ("accept_packed", "fused by hand", "matmul alone", "bf16")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,16 @@ def with_einsums(x: jax.Array, w: dict[str, Any]) -> jax.Array:
     return x + jnp.einsum("tf,fd->td", jax.nn.silu(gate) * up, w["down"])
 
 
-def by_hand(head_dim: int, x: jax.Array, w: dict[str, nvfp4.NVFP4Array]) -> jax.Array:
+def fused_by_hand(head_dim: int, x: jax.Array, w: dict[str, nvfp4.NVFP4Array]) -> jax.Array:
+    norm = nvfp4.RMSNorm(epsilon=1e-5)
+    q, k, v = (
+        y.reshape(len(x), -1, head_dim) for y in nvfp4.matmul(x, [w[name] for name in "qkv"], norm=norm)
+    )
+    x = nvfp4.matmul(_mix(q, k, v).reshape(len(x), -1), w["o"], residual=x)
+    return nvfp4.matmul(nvfp4.matmul(x, (w["gate"], w["up"]), norm=norm, gated="silu"), w["down"], residual=x)
+
+
+def matmul_alone(head_dim: int, x: jax.Array, w: dict[str, nvfp4.NVFP4Array]) -> jax.Array:
     h = rms_norm(x)
     q, k, v = (nvfp4.matmul(h, w[name]).reshape(len(x), -1, head_dim) for name in "qkv")
     x += nvfp4.matmul(_mix(q, k, v).reshape(len(x), -1), w["o"])
@@ -77,7 +86,8 @@ def _as_matrix(weight: Any) -> nvfp4.NVFP4Array:
 def program(peer: str, form: str, sizes: Sizes) -> tuple[Callable, Any, jax.Array]:
     """Returns a function that runs every layer, and its arguments."""
     (x,) = data.on_device("bfloat16", (1, sizes.width))
-    layer = jax.jit(functools.partial(by_hand, sizes.head_dim) if peer == "by hand" else with_einsums)
+    by_hand = {"fused by hand": fused_by_hand, "matmul alone": matmul_alone}.get(peer)
+    layer = jax.jit(functools.partial(by_hand, sizes.head_dim) if by_hand else with_einsums)
     stack, copies = ((sizes.layers,), 1) if form == "scan" else ((), sizes.layers)
 
     def model(weights: Any, x: jax.Array) -> jax.Array:
@@ -92,7 +102,7 @@ def program(peer: str, form: str, sizes: Sizes) -> tuple[Callable, Any, jax.Arra
     dense = {name: jax.ShapeDtypeStruct(shape, x.dtype) for name, shape in sizes.shapes.items()}
     weights = _filled(nvfp4.quantize_params(lambda w, x: with_einsums(x, w), dense, x)[0], copies)
     weights = jax.jit(functools.partial(_stacked, stack))(weights) if stack else weights
-    if peer == "by hand":
+    if by_hand:
         return model, [{name: _as_matrix(w) for name, w in copy.items()} for copy in weights], x
     return nvfp4.accept_packed(model), weights, x
 
@@ -120,7 +130,7 @@ def einsums(sizes: Sizes = Sizes(), heads: tuple[int, int, int] = (32, 512, 128)
     for peer in PEERS:
         label = {"peer": peer, "form": "unrolled"}
         yield timing.Case(label, functools.partial(_prepare, peer, "unrolled", sizes), sizes.layers)
-    for peer in PEERS[:2]:
+    for peer in PEERS[:3]:
         prepare = functools.partial(_prepare, peer, "scan", sizes)
         yield timing.Case({"peer": peer, "form": "scan"}, prepare, sizes.layers, timer=timing.host_time)
     label = {"peer": PEERS[0], "form": "{} stacked weights of {} x {}".format(*heads)}

@@ -1,6 +1,7 @@
 """A rewritten model compiles to the work of the same model with `matmul` written by hand."""
 
 import collections
+import dataclasses
 import re
 import sys
 from pathlib import Path
@@ -22,9 +23,10 @@ def operations(lowered):
     return collections.Counter(pair for pair in found if pair[0] != "reshape")
 
 
-@pytest.mark.parametrize("form", ["unrolled", "scan"])
-def test_seven_einsums_lower_to_the_operations_of_seven_matmuls(form):
-    programs = [einsums.program(peer, form, SIZES) for peer in ("accept_packed", "by hand")]
+@pytest.mark.parametrize(("form", "layers"), [("unrolled", 1), ("scan", 2)])
+def test_seven_einsums_lower_to_the_operations_of_four_fused_matmuls(form, layers):
+    sizes = dataclasses.replace(SIZES, layers=layers)
+    programs = [einsums.program(peer, form, sizes) for peer in ("accept_packed", "fused by hand")]
     rewritten, by_hand = (jax.jit(fn).lower(*args) for fn, *args in programs)
     assert operations(rewritten) == operations(by_hand) != {}
     results = [
@@ -36,4 +38,4 @@ def test_seven_einsums_lower_to_the_operations_of_seven_matmuls(form):
 def test_the_benchmark_runs(monkeypatch):
     monkeypatch.setattr(timing, "COLD_BYTES", 1)
     rows = list(timing.measure(einsums.einsums(SIZES, heads=(2, 16, 32))))
-    assert len(rows) == 6 and not any("failed" in row for row in rows)
+    assert len(rows) == 8 and not any("failed" in row for row in rows)

@@ -166,8 +166,8 @@ def test_the_backward_pass_keeps_one_packed_weight_and_no_dense_one(case):
 
 def test_layers_that_share_a_jit_share_its_trace():
     @jax.jit
-    def tanh_layer(x, w):
-        return jnp.tanh(x @ w)
+    def tanh_layer(x, w):  # A smaller one would be opened, in search of fused forms.
+        return functools.reduce(lambda y, _: jax.lax.tanh(y), range(40), x @ w)
 
     weights = [nvfp4.quantize(normal(D, D, seed=seed)) for seed in range(3)]
     jaxpr = jax.make_jaxpr(nvfp4.accept_packed(lambda ws, x: functools.reduce(tanh_layer, ws, x)))(weights, X)

@@ -232,7 +232,6 @@ def test_a_bias_is_fused(idiom):
 
 
 NOT_BIASES = {
-    "a residual of one row": lambda w, b, x: x[:1] + jnp.tanh(x[:1]) @ w,
     "one for each row": lambda w, b, x: x @ w + b[:3, None],
     "a product that is also returned": lambda w, b, x: (y := x @ w, y + b),
     "a sum that is larger": lambda w, b, x: x[:1] @ w + jnp.broadcast_to(b, (3, D)),

@@ -10,11 +10,13 @@ from typing import Any
 import jax
 
 from jax_nvfp4._swap import walker
+from jax_nvfp4._swap.fusing.passes import call_fused
 from jax_nvfp4._swap.reshaping import resharded
 from jax_nvfp4._swap.rewrite import control_flow, derivatives, products
 from jax_nvfp4._swap.rewrite.epilogue import Dataflow, Epilogue
 from jax_nvfp4._swap.rewrite.factors import NeedsDenseError
 from jax_nvfp4._swap.rewrite.following import follow, is_lookup
+from jax_nvfp4._swap.rewrite.rows import PackedRows
 from jax_nvfp4._swap.rewrite.view import View, is_view
 from jax_nvfp4._swap.walker import Equation
 
@@ -54,7 +56,10 @@ class Rewriter:
     def evaluate(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
         """Returns the jaxpr's results, which may be views."""
         dataflow = functools.cache(lambda: Dataflow(walker.unclosed(jaxpr)))
-        return walker.evaluate(jaxpr, args, functools.partial(self._apply, dataflow))
+        evaluate = functools.partial(walker.evaluate, jaxpr, args, functools.partial(self._apply, dataflow))
+        # A layer that is being calibrated must see its input, even if nothing reads its output.
+        is_packed = all(isinstance(view.stored, PackedRows) for view in filter(is_view, args))
+        return call_fused(evaluate) if is_packed else evaluate()
 
     def evaluate_densely(self, jaxpr: Any, args: Sequence[Any], operation: str) -> list[Any]:
         """Returns the jaxpr's results as arrays, for an operation that can return no view."""
