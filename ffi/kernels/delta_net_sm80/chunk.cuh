@@ -19,12 +19,9 @@ struct __align__(16) ChunkSummary {
 };
 static_assert(sizeof(ChunkSummary) == kDeltaSummaryFloats * sizeof(float) && kDeltaChunk == 16);
 
-// The MMA would truncate.
-__device__ __forceinline__ float round_to_tf32(float x) {
-  uint32_t bits;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-  return __uint_as_float(bits);
-}
+// The MMA truncates its operands. This adds half of TF32's last place on average, so that it rounds without
+// bias. A conversion would take three instructions.
+__device__ __forceinline__ float round_to_tf32(float x) { return x * (1 + 0x1.7p-12f); }
 
 template <int kCount>
 __device__ __forceinline__ void round_to_tf32(const float (&from)[kCount], float (&to)[kCount]) {

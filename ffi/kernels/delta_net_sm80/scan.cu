@@ -53,8 +53,8 @@ class Scan {
       if (!kAligned) next = load(chunk);  // Its loads take too many registers to be issued early.
       Tokens v;
       keep(next, stages[chunk % 2], v);
-      __syncthreads();
       if (kAligned) next = load(chunk + 1);
+      __syncthreads();  // It also keeps the compiler from delaying those loads.
       advance(stages[chunk % 2], v, chunk);
     }
 #pragma unroll
@@ -66,29 +66,30 @@ class Scan {
 
  private:
   __device__ __forceinline__ float* state_at(int tile, int e) const {
-    const int row = tile / 4 * 32 + 8 * t_ + 4 * e + tile % 4;
-    return p_.state.values + ((sequence_ * heads_ + head_) * kDeltaDim + row) * kDeltaDim + column_;
+    float* first =
+        p_.state.values + ((sequence_ * heads_ + head_) * kDeltaDim + 8 * t_) * kDeltaDim + column_;
+    return first + (tile / 4 * 32 + 4 * e + tile % 4) * kDeltaDim;
   }
 
-  // This lane's tokens i = 0 ... 3 within a chunk, and where a token's v and y are.
+  // This lane's tokens i = 0 ... 3 within a chunk, and where their v and y are.
   __device__ __forceinline__ int token_of(int i) const { return i / 2 * 8 + 2 * t_ + i % 2; }
-  __device__ __forceinline__ int64_t value_at(int token) const {
-    return ((sequence_ * p_.length + token) * heads_ + head_) * kDeltaDim + column_;
+  __device__ __forceinline__ int64_t value_at(int chunk, int i) const {
+    return first_value_ + int64_t{chunk * kDeltaChunk + i / 2 * 8 + i % 2} * (heads_ * kDeltaDim);
   }
 
   // Tokens past the end are zeros.
   __device__ __forceinline__ Loaded load(int chunk) const {
     Loaded to = {};
-    const int first = chunk * kDeltaChunk, key_heads = p_.state.key_heads;
+    const int first = chunk * kDeltaChunk;
 #pragma unroll
     for (int i = 0; i < kDeltaChunk / kWarps; ++i) {
       const int token = first + kWarps * i + warp_;
-      const int64_t at = ((sequence_ * p_.length + token) * key_heads + key_head_) * kDeltaDim + 4 * lane_;
+      const int64_t at = first_key_ + int64_t{first + kWarps * i} * (key_heads_ * kDeltaDim);
       if (token < p_.length) load_run<kAligned>(p_.q + at, to.q[i]), load_run<kAligned>(p_.k + at, to.k[i]);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (first + token_of(i) < p_.length) load_run<kAligned>(p_.v + value_at(first + token_of(i)), to.v[i]);
+      if (first + token_of(i) < p_.length) load_run<kAligned>(p_.v + value_at(chunk, i), to.v[i]);
     }
     const int64_t summary = ((sequence_ * p_.chunks() + chunk) * heads_ + head_) * kDeltaSummaryFloats;
     if (first < p_.length && 4 * threadIdx.x < kDeltaSummaryFloats) {
@@ -193,16 +194,19 @@ class Scan {
       const int token = chunk * kDeltaChunk + token_of(i);
       const bool is_spoiled = token_of(i) >= spoiled;
       const float pair[2] = {is_spoiled ? NAN : y[i / 2][i % 2], is_spoiled ? NAN : y[i / 2][i % 2 + 2]};
-      if (token < p_.length) store_run<kAligned>(p_.y + value_at(token), pair);
+      if (token < p_.length) store_run<kAligned>(p_.y + value_at(chunk, i), pair);
     }
   }
 
   const DeltaScanProblem& p_;
   const int heads_ = p_.state.value_heads, head_ = blockIdx.x / kBlocksPerHead % heads_;
-  const int key_head_ = p_.state.key_head_of(head_);
+  const int key_heads_ = p_.state.key_heads, key_head_ = p_.state.key_head_of(head_);
   const int64_t sequence_ = blockIdx.x / kBlocksPerHead / heads_;
   const int warp_ = threadIdx.x / 32, lane_ = threadIdx.x % 32, g_ = lane_ / 4, t_ = lane_ % 4;
   const int column_ = (blockIdx.x % kBlocksPerHead * kWarps + warp_) * 16 + 2 * g_;
+  const int64_t first_key_ =
+      ((sequence_ * p_.length + warp_) * key_heads_ + key_head_) * kDeltaDim + 4 * lane_;
+  const int64_t first_value_ = ((sequence_ * p_.length + 2 * t_) * heads_ + head_) * kDeltaDim + column_;
   float state_[kTiles][4];
 };
 
