@@ -15,6 +15,7 @@ from jax_nvfp4._ops.route import has_routing_kernels
 from jax_nvfp4._primitive import sharding
 from jax_nvfp4._primitive.define import define
 from jax_nvfp4._primitive.operation import Operands, Operation, Results, Shape, same_variance
+from jax_nvfp4._primitive.product import default_precision
 
 # The kernel reads the weight from L2 once for each token. Beyond this many products, a GEMM is faster.
 _MAX_PRODUCTS = 2**23
@@ -30,6 +31,7 @@ class RouterLogits(Operation):
     epsilon: float
     multiplier: float
     offset: float
+    precision: str | None = dataclasses.field(default_factory=default_precision)
 
     rows = ("x",)
 
@@ -58,7 +60,10 @@ class RouterLogits(Operation):
     def specification(self, operands: Operands) -> tuple[jax.Array, jax.Array]:
         gain = operands["scale"].astype(jnp.float32) * self.multiplier
         normalized = RMSNorm(gain, self.epsilon, self.offset)(operands["x"])
-        return normalized, jnp.dot(normalized, operands["weight"].T, preferred_element_type=jnp.float32)
+        weight, precision = operands["weight"].T, self.precision or "default"
+        return normalized, jnp.dot(
+            normalized, weight, precision=precision, preferred_element_type=jnp.float32
+        )
 
 
 def router_logits(
