@@ -4,7 +4,7 @@
 // finds the rank of the last token that is kept, a byte in each pass.
 //
 //   who       owns
-//   cluster   one row, of which each block's share stays in its L1 between the passes
+//   cluster   one row
 //   block     a histogram of its tokens' amounts by that byte, which it sends to all eight blocks
 //   lane      one column of the histogram, because logits fall into so few bins that atomics would collide
 //
@@ -31,9 +31,29 @@ struct Shared {
   uint2 choice;
 };
 
-__device__ __forceinline__ uint64_t rank_of(const float* logits, int token) {
-  const uint32_t bits = __float_as_uint(load_anywhere(logits + token));
+__device__ __forceinline__ uint64_t rank_of(uint32_t bits, int token) {
   return uint64_t{bits >> 31 ? ~bits : bits | 0x80000000} << kIndexBits | (~token & ((1 << kIndexBits) - 1));
+}
+
+// Calls f(token, rank, amount) for the thread's tokens from `first` to `last`, with kBatch loads in flight.
+template <bool kAligned, class F>
+__device__ __forceinline__ void for_tokens(const LikeliestProblem& p, int first, int last, F f) {
+  constexpr int kBatch = kAligned ? 10 : 1, kStride = kBlocks * kThreads;
+  const int64_t row = int64_t{blockIdx.y} * p.tokens;
+  const auto *logits = reinterpret_cast<const uint32_t*>(p.logits) + row, *amounts = p.amounts + row;
+  for (; first <= last; first += kBatch * kStride) {
+    uint32_t bits[kBatch], amount[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int token = min(first + i * kStride, last);
+      bits[i] = load_global<uint32_t, kAligned>(logits + token);
+      amount[i] = load_global<uint32_t, kAligned>(amounts + token);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (const int token = first + i * kStride; token <= last) f(token, rank_of(bits[i], token), amount[i]);
+    }
+  }
 }
 
 // Sums and clears the columns, and sends the histogram to every block.
@@ -86,11 +106,11 @@ __device__ __forceinline__ void choose_bin(Shared& shared, int parity, uint32_t 
   shared.choice = choice;
 }
 
+template <bool kAligned>
 __global__ void __launch_bounds__(kThreads) nvfp4_likeliest(const __grid_constant__ LikeliestProblem p) {
   extern __shared__ __align__(16) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const int64_t row = int64_t{blockIdx.y} * p.tokens;
-  const int first = blockIdx.x * kThreads + threadIdx.x;
+  const int own = blockIdx.x * kThreads + threadIdx.x;
   uint32_t budget = load_anywhere(p.budgets + blockIdx.y);
 
   if (threadIdx.x < 2) barrier_init(shared_address(&shared.barriers[threadIdx.x]), 1), fence_barrier_init();
@@ -100,15 +120,18 @@ __global__ void __launch_bounds__(kThreads) nvfp4_likeliest(const __grid_constan
   cluster_arrive();
   cluster_wait();
 
-  uint64_t cutoff = 0;  // The bytes found so far.
-  for (int pass = 0; pass < kPasses; ++pass) {
+  uint64_t cutoff = 0;                   // The bytes found so far.
+  int first = own, last = p.tokens - 1;  // Of the thread's tokens that may still match them.
+  for (int pass = 0; pass < kPasses && budget < p.kUnlimited; ++pass) {
     const int shift = 8 * (kPasses - 1 - pass), parity = pass % 2;
-#pragma unroll 4
-    for (int token = first; token < p.tokens; token += kBlocks * kThreads) {
-      const uint64_t bin = (rank_of(p.logits + row, token) ^ cutoff) >> shift;
-      const uint32_t amount = load_anywhere(p.amounts + row + token);
-      if (bin < kBins) atomicAdd(&shared.columns[bin][threadIdx.x % 32], amount);
-    }
+    const int from = first, to = last;
+    first = p.tokens, last = 0;
+    for_tokens<kAligned>(p, from, to, [&](int token, uint64_t rank, uint32_t amount) {
+      if (const uint64_t bin = (rank ^ cutoff) >> shift; bin < kBins) {
+        atomicAdd(&shared.columns[bin][threadIdx.x % 32], amount);
+        first = min(first, token), last = token;
+      }
+    });
     __syncthreads();
     send(shared, parity);
     if (threadIdx.x < 32) {
@@ -121,9 +144,9 @@ __global__ void __launch_bounds__(kThreads) nvfp4_likeliest(const __grid_constan
     if (shared.choice.x == kBins) break;
     cutoff |= uint64_t{shared.choice.x} << shift, budget = shared.choice.y;
   }
-#pragma unroll 4
-  for (int token = first; token < p.tokens; token += kBlocks * kThreads)
-    p.kept[row + token] = rank_of(p.logits + row, token) >= cutoff;
+  bool* kept = p.kept + int64_t{blockIdx.y} * p.tokens;
+  for_tokens<kAligned>(p, own, p.tokens - 1,
+                       [&](int token, uint64_t rank, uint32_t) { kept[token] = rank >= cutoff; });
 }
 
 }  // namespace
@@ -131,7 +154,8 @@ __global__ void __launch_bounds__(kThreads) nvfp4_likeliest(const __grid_constan
 cudaError_t load_likeliest() { return load_listed_kernels(); }
 
 cudaError_t launch_likeliest(const LikeliestProblem& problem, cudaStream_t stream) {
-  return launch(preloaded<nvfp4_likeliest>(),
+  const bool is_all_aligned = is_aligned(problem.logits, 4) && is_aligned(problem.amounts, 4);
+  return launch(is_all_aligned ? preloaded<nvfp4_likeliest<true>>() : preloaded<nvfp4_likeliest<false>>(),
                 {dim3(kBlocks, problem.rows), kThreads, sizeof(Shared), kBlocks}, stream, problem);
 }
 

@@ -9,10 +9,11 @@ namespace nvfp4 {
 
 struct LikeliestProblem {
   static constexpr int kMaxRows = 65535, kIndexBits = 24;
+  static constexpr uint32_t kUnlimited = 1u << 31;
 
   int rows, tokens;
   const float* logits;      // [rows, tokens]
-  const uint32_t* amounts;  // [rows, tokens]. A row's sum fits in 32 bits.
+  const uint32_t* amounts;  // [rows, tokens]. A row's sum is less than kUnlimited.
   const uint32_t* budgets;  // [rows], from 1 up.
   bool* kept;               // [rows, tokens]
 };
