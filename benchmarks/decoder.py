@@ -25,7 +25,7 @@ from benchmarks import checkpoints, families, results
 from jax_nvfp4 import models
 from jax_nvfp4._swap.report import tree_bytes
 from jax_nvfp4.checkpoint._folder import read_json
-from jax_nvfp4.models._programs import Request, State, programs_of, steps_per_call
+from jax_nvfp4.models._programs import Request, State, programs_of
 from jax_nvfp4.nnx import configure
 
 LLAMA_8B = {
@@ -57,7 +57,7 @@ QWEN3_30B_A3B = {
     "rope_theta": 1e6,
 }
 NEW_TOKENS = 101
-_MOST_REPEATS, _ENOUGH_SECONDS = 5, 2.0
+_MOST_REPEATS, _ENOUGH_SECONDS = 5, 0.7
 PEERS = ("nvfp4", "fp8", "bf16")
 
 
@@ -118,9 +118,7 @@ class Session:
         """The seconds until the first token, and for each later step."""
         start = time.perf_counter()
         times = [time.perf_counter() for _ in models.stream(self.model, prompts, NEW_TOKENS)]
-        # Tokens arrive in groups, so the clock starts at the end of one. A program's first calls are slow.
-        first = 3 * steps_per_call()
-        return times[0] - start, (times[-1] - times[first]) / (len(times) - 1 - first)
+        return times[0] - start, (times[-1] - times[0]) / (len(times) - 1)
 
     def _step_bytes(self, batch: int, context: int) -> int | None:
         """What a step must read: the weights and the cache. With experts, that depends on the tokens."""
@@ -131,10 +129,11 @@ class Session:
 
     def rows(self) -> Iterator[dict[str, Any]]:
         for prompts, programs in zip(self.prompts, self.programs, strict=True):
+            self._clock(prompts)  # It loads the kernels, and records the CUDA graph.
             runs, start = [], time.monotonic()
             while len(runs) < _MOST_REPEATS and time.monotonic() < start + _ENOUGH_SECONDS:
                 runs.append(self._clock(prompts))
-            first, step = map(statistics.median, zip(*(runs[1:] or runs), strict=True))
+            first, step = map(statistics.median, zip(*runs, strict=True))
             needs = (program.memory_analysis() for program in programs)
             working = max(need.output_size_in_bytes + need.temp_size_in_bytes for need in needs)
             yield {
