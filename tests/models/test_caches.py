@@ -8,6 +8,7 @@ from decoders import assert_greedy, greedy, logits, random_decoder
 
 from jax_nvfp4 import models
 from jax_nvfp4.models._delta_rule import gated_delta_rule
+from jax_nvfp4.models._programs import Request, programs_of
 
 
 def tokens(*lengths):
@@ -52,6 +53,15 @@ def test_the_memory_of_training_is_linear_in_the_length(changes):
         for length in (400, 4000)
     )
     assert long < 15 * short
+
+
+def test_the_scratch_memory_of_reading_a_prompt_is_at_most_linear():
+    programs, weights = programs_of(random_decoder(num_hidden_layers=1))
+    short, long = (
+        programs.prefill.lower(weights, Request.of(tokens(length), 8), None).compile().memory_analysis()
+        for length in (4000, 40_000)
+    )
+    assert 0 < long.temp_size_in_bytes < 15 * short.temp_size_in_bytes
 
 
 @pytest.mark.parametrize("spoiled", [False, True])
