@@ -97,22 +97,6 @@ def einsums(rows: Rows) -> str:
     return _table(["", "µs", "Spread of the repeats"], lines)
 
 
-def decoder(rows: Rows) -> str:
-    *peers, ratio = rows
-    lines = [
-        [row["peer"], row["tokens_per_second"], row["prefill_ms"], row["memory_bytes"] / 1e9] for row in peers
-    ]
-    lines.append(
-        [
-            "nvfp4 over bf16",
-            f"{ratio['speed']:.2f}x",
-            f"{ratio['prefill_speed']:.2f}x the speed",
-            f"{ratio['memory']:.0%}",
-        ]
-    )
-    return _table(["", "Tokens per second", "Prefill, ms", "Memory, GB"], lines)
-
-
 def decoders(rows: Rows) -> str:
     rows = [
         row | {"bandwidth": (row["step_bytes"] or 0) * row["tokens_per_second"] / row["batch"]}
@@ -230,7 +214,6 @@ TABLES: dict[str, Callable[[Rows], str]] = {
         sweep,
         stack,
         einsums,
-        decoder,
         decoders,
         moe,
         codec,
