@@ -57,12 +57,13 @@ struct Collectives {
 };
 
 // Finishes the descriptor that CUTLASS has made for a tensor of `bytes`; false if the driver refused it,
-// which CUTLASS only prints. Drivers up to CUDA 13.1 set a bit that on Blackwell is valid only from 128 KiB
-// up, and lets TMA fault past the end of a smaller tensor. CUTLASS clears it itself from 4.3.4 on.
+// which CUTLASS only prints. Some drivers set a bit that on Blackwell is valid only from 128 KiB up, and lets
+// TMA fault past the end of a smaller tensor. From 4.3.4 on CUTLASS clears it, but only under drivers up to
+// CUDA 13.1, and the release notes of driver 595.71.05 still list the fault. So no driver is trusted here.
 template <class Copy>
-bool finish_descriptor(Copy& copy, int64_t bytes, int driver_version) {
+bool finish_descriptor(Copy& copy, int64_t bytes) {
   auto& words = const_cast<cute::TmaDescriptor*>(copy.get_tma_descriptor())->opaque;
-  if (driver_version <= 13010 && bytes < 128 * 1024) words[1] &= ~(uint64_t{1} << 21);
+  if (bytes < 128 * 1024) words[1] &= ~(uint64_t{1} << 21);
   return std::any_of(std::begin(words), std::end(words), [](uint64_t word) { return word != 0; });
 }
 
@@ -98,14 +99,12 @@ cudaError_t Gemm<kTileM, kResultBytes>::launch(const GemmProblem& p, const GemmT
   if (size_of(p.epilogue.y_type) != kResultBytes || !Kernel::can_implement(arguments))
     return cudaErrorInvalidValue;
 
-  int driver = 0;
-  if (cudaError_t error = cudaDriverGetVersion(&driver)) return error;
   auto params = Kernel::to_underlying_arguments(arguments, /*workspace=*/nullptr);
-  if (!finish_descriptor(params.mainloop.tma_load_a, int64_t{p.m} * p.k / 2, driver) ||
-      !finish_descriptor(params.mainloop.tma_load_b, int64_t{p.n} * p.k / 2, driver) ||
-      !finish_descriptor(params.mainloop.tma_load_sfa, cute::cosize(x_layout), driver) ||
-      !finish_descriptor(params.mainloop.tma_load_sfb, cute::cosize(w_layout), driver) ||
-      !finish_descriptor(params.epilogue.tma_store_d, int64_t{p.m} * p.n * kResultBytes, driver)) {
+  if (!finish_descriptor(params.mainloop.tma_load_a, int64_t{p.m} * p.k / 2) ||
+      !finish_descriptor(params.mainloop.tma_load_b, int64_t{p.n} * p.k / 2) ||
+      !finish_descriptor(params.mainloop.tma_load_sfa, cute::cosize(x_layout)) ||
+      !finish_descriptor(params.mainloop.tma_load_sfb, cute::cosize(w_layout)) ||
+      !finish_descriptor(params.epilogue.tma_store_d, int64_t{p.m} * p.n * kResultBytes)) {
     return cudaErrorInvalidValue;
   }
 
