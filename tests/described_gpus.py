@@ -19,7 +19,7 @@ def _gpu(name, capability, sm_count, shared_kib):
         for name, has in {
             "mma": capability >= 80,
             "wgmma": capability == 90,
-            "fp8": capability == 90,
+            "wgmma_fp8": capability == 90,
             "transposed": capability == 90,
             "scaled_matmul": capability >= 90,
             "sm120": capability == 120,

@@ -30,6 +30,7 @@ CONTRACTS = {
     "gemv": Contract(range(75, 1000)),
     "mma": Contract(range(80, 1000), k_step=32),
     "wgmma": Contract([90], k_step=64),
+    "wgmma_fp8": Contract([90], k_step=64, quantize_x=("fp8",)),
     "dequantize": Contract(range(75, 1000)),
     "sm120": Contract([90] if sm120.is_emulated() else [120, 121], k_step=32, n_step=8, quantize_x=(True,)),
     "scaled_matmul": Contract(range(90, 1000), k_step=64, quantize_x=(True,)),
@@ -90,7 +91,7 @@ def params(names):
     ]
 
 
-# "fp8" has a specification and tests of its own.
+# "wgmma_fp8" has a specification and tests of its own.
 FOUR_BIT = [name for name, contract in CONTRACTS.items() if True in contract.quantize_x]
 MATMULS = [Forced(name, CONTRACTS[name].quantize_x[0]) for name in FOUR_BIT]
 RAGGED_DOTS = ["xla", "cpu", "mma", "wgmma", "dequantize"]

@@ -112,6 +112,31 @@ for kernel in filter(must_run_here, ("gemv", "mma", "wgmma")):
     (y,) = run_at_offsets(product, (x, w), lambda count: [(1,) * count]).values()
     check(f"{kernel}, unaligned", y, f64(x) @ dense(w))
 
+
+def fp8(forms, m, k, n, dtype=BF16, groups=None, offset=0):
+    call = fused_forms.arguments(forms, m, k, n, dtype, groups) | {"quantize_x": "fp8"}
+    function, arrays = fused_forms.function_of(call)
+    (ys,) = (
+        run_at_offsets(function, (arrays,), lambda count: [(offset,) * count]).values()
+        if offset
+        else [function(arrays)]
+    )
+    for y, expected in zip(ys, fused_forms.run(call | {"implementation": "xla"}), strict=True):
+        assert error(y, expected) < 1e-2, forms
+    print("fp8", forms, flush=True)
+
+
+if must_run_here("wgmma_fp8"):
+    x, w = normal(270, 1280, dtype=BF16), random_weight(1280, 200)
+    tilings = each_tile_m("wgmma_fp8", planned("wgmma_fp8", x, w))
+    for tiling, y in zip(tilings, run_all("wgmma_fp8", tilings, x, w, BF16), strict=True):
+        check(f"fp8 {tiling}", y, oracle.fp8_rows(x) @ oracle.fp8_weight(w))
+    fp8("three norm bias", 3, 16448, 33, F32)
+    fp8("joined silu norm", 70, 320, 72)
+    fp8("residual", 70, 512, 72)
+    fp8("gather pair gelu combine residual", 45, 192, 72, groups=4)
+    fp8("norm residual", 8, 384, 64, offset=1)
+
 for tokens, experts in ((3, 61), (37, 300)):
     x, weight = normal(tokens, 264, dtype=BF16), normal(experts, 264, dtype=BF16)
     normalized, logits = router_logits(x, nvfp4.RMSNorm(weight[0]), weight)

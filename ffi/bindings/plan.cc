@@ -57,6 +57,8 @@ const Binding kBinding([](nb::module_& module) {
           },
           "capability"_a, "sm_count"_a, "shared_memory"_a);
 
+  module.def("fp8_obstacle", shape_obstacle<Fp8Tiling>);
+  module.def("fp8_candidates", list_candidates<Fp8Tiling>);
   module.def("mma_obstacle", shape_obstacle<MmaTiling>);
   module.def("mma_candidates", list_candidates<MmaTiling>);
   module.def("wgmma_obstacle", shape_obstacle<WgmmaTiling>);

@@ -14,6 +14,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/fp8_sm90/fp8.h"
 #include "kernels/gemm_sm120/gemm.h"
 #include "kernels/gemv_sm75/gemv.h"
 #include "kernels/mma_sm80/mma.h"
@@ -61,6 +62,7 @@ template <class Tiling>
 std::vector<Candidate<Tiling>> candidates(const ProblemShape& shape, const Device& device);
 
 // Why this tiling cannot run, or "".
+std::string obstacle(const ProblemShape& shape, const Fp8Tiling& tiling, const Device& device);
 std::string obstacle(const ProblemShape& shape, const GemvTiling& tiling, const Device& device);
 std::string obstacle(const ProblemShape& shape, const MmaTiling& tiling, const Device& device);
 std::string obstacle(const ProblemShape& shape, const WgmmaTiling& tiling, const Device& device);

@@ -13,7 +13,7 @@ from typing import Any
 from jax_nvfp4._backends import xla
 from jax_nvfp4._backends.common import planner
 from jax_nvfp4._backends.common.gradient import Gradient
-from jax_nvfp4._backends.common.interface import Backend, Codec, Gpu, Plan, Problem
+from jax_nvfp4._backends.common.interface import FORCED, Backend, Codec, Gpu, Plan, Problem
 from jax_nvfp4._format.fusion import AFTER, BEFORE, fusable
 
 
@@ -52,7 +52,7 @@ def plan(problem: Problem, gpu: Gpu | None, implementation: str | None = None) -
     if problem.is_empty:
         return Plan(xla.BACKEND.name, "the product is empty")
     if implementation is not None:
-        return dataclasses.replace(_plan_on(BACKENDS[implementation], problem, gpu), reason="forced")
+        return dataclasses.replace(_plan_on(BACKENDS[implementation], problem, gpu), reason=FORCED)
 
     plans: list[Plan] = []
     passed_over: list[str] = []

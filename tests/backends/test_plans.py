@@ -1,5 +1,6 @@
 """Launch plans and the choice of a backend, for every supported GPU. None of this needs one."""
 
+import dataclasses
 import itertools
 import math
 
@@ -43,7 +44,7 @@ def least_shared_memory(kernel, problem, t):
 
 def test_the_tests_force_every_backend():
     assert set(table.BACKENDS) == set(forcing.CONTRACTS)
-    assert set(table.names_for("ragged")) == set(forcing.RAGGED_DOTS)
+    assert set(table.names_for("ragged")) == {*forcing.RAGGED_DOTS, "wgmma_fp8"}
 
 
 @pytest.mark.parametrize("capability", GPUS)
@@ -57,6 +58,15 @@ def test_every_plan_fits_its_gpu(capability):
             assert 0 < time < math.inf
             assert 1 <= tiling["clusters"] <= 65535
             assert tiling["split_k"] <= (8 if capability == 90 else 1), "only SM90 gets clusters"
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_fp8_activations_get_their_kernel_on_hopper_at_any_size_and_precision(capability):
+    for problem in problems():
+        plan = table.plan(
+            dataclasses.replace(problem, quantized_x="fp8", precision="highest"), GPUS[capability]
+        )
+        assert plan.implementation == ("wgmma_fp8" if capability == 90 else "dequantize"), problem
 
 
 def test_the_forced_tilings_cover_every_tile_and_split():

@@ -30,7 +30,7 @@ from jax_nvfp4._format import fp8
 K, N = 320, 136
 
 
-@pytest.fixture(params=params(["xla", "dequantize"]))
+@pytest.fixture(params=params(["xla", "dequantize", "wgmma_fp8"]))
 def options(request):
     require(request.param)
     return {"quantize_x": "fp8", "implementation": request.param, "preferred_element_type": F32}
@@ -38,7 +38,7 @@ def options(request):
 
 def tolerance(options):
     """Only the FP8 tensor cores sum in less than float32."""
-    return FP8_TOLERANCE if options["implementation"] == "fp8" else 1e-5
+    return FP8_TOLERANCE if options["implementation"] == "wgmma_fp8" else 1e-5
 
 
 def test_the_rounding_is_that_of_e4m3():

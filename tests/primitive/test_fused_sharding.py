@@ -50,6 +50,17 @@ def test_values_and_collectives(kind, layout):
     assert all(types == {"f32"} for _, types in collectives(program))
 
 
+@pytest.mark.parametrize(("kind", "layout"), [("auto", "by rows"), ("explicit", "experts by rows")])
+def test_fp8_rows_keep_one_scale_where_k_is_split(kind, layout):
+    mesh, (forms, groups, x_spec, w_spec, _) = mesh_of(kind), LAYOUTS[layout]
+    call = arguments(forms.replace("norm", ""), 8, 128, 32, groups=groups) | {"quantize_x": "fp8"}
+    function, arrays = fused_forms.function_of(call)
+    with jax.default_device("cpu"):
+        (expected,) = jax.jit(function)(arrays)
+    with jax.set_mesh(mesh):
+        assert error(jax.jit(function)(placed(arrays, mesh, x_spec, w_spec))[0], expected) < 1e-5
+
+
 @pytest.mark.parametrize(
     ("kind", "layout"), [*(("explicit", layout) for layout in LAYOUTS), ("auto", "joined by columns")]
 )

@@ -18,6 +18,8 @@ from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._format.epilogue import Epilogue, apply_epilogue, epilogue_in
 from jax_nvfp4._format.fusion import AFTER, Fusion, Operands
 
+FORCED = "forced"  # The reason of a plan whose implementation the caller named.
+
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
