@@ -144,10 +144,16 @@ class Decoder(nnx.Module):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Applies the final norm and the head to the result of `hidden_states`."""
-        if self.config.tied_head:
-            logits = self.embed_tokens.attend(self.norm(hidden))
-        else:
+        # On a CPU, XLA's dense 16-bit product is ten times slower for one row than for two.
+        if hidden.size == hidden.shape[-1] and hidden.dtype.itemsize == 2 and jax.default_backend() == "cpu":
+            return self.logits(jnp.stack([hidden, jnp.zeros_like(hidden)]))[0]
+        if not self.config.tied_head:
             logits = apply_layer(self.lm_head, hidden, norm=self.norm)
+        elif type(self.embed_tokens) is nnx.Embed:  # Its `attend` would transpose the table there.
+            table = self.embed_tokens.embedding[...].astype(self.dtype)
+            logits = jnp.einsum("...d,vd->...v", self.norm(hidden), table)
+        else:
+            logits = self.embed_tokens.attend(self.norm(hidden))
         logits, cap = logits.astype(jnp.float32), self.config.logit_cap
         # tanh would turn an overflow into a plausible number.
         return (
