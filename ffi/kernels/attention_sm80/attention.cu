@@ -54,15 +54,27 @@ __device__ __forceinline__ uint32_t rounded_pair(float low, float high) {
   return pair;
 }
 
+// What a block works on.
+struct Work {
+  int sequence, kv_head, first_head, heads, split;
+
+  __device__ explicit Work(const AttentionProblem& p) : sequence(blockIdx.y), kv_head(blockIdx.z) {
+    const int tile = blockIdx.x < p.splits ? 0 : blockIdx.x / p.splits, first_in_group = tile * kTileHeads;
+    first_head = kv_head * p.group + first_in_group;
+    heads = min(kTileHeads, p.group - first_in_group);
+    split = blockIdx.x - tile * p.splits;
+  }
+};
+
 // One warp's pass over its tiles.
 template <class T, int kDim, bool kAligned>
 class Mainloop {
  public:
-  __device__ Mainloop(const AttentionProblem& p, Shared<T, kDim>& shared, int sequence, int kv_head)
+  __device__ Mainloop(const AttentionProblem& p, Shared<T, kDim>& shared, const Work& work)
       : p_(p), shared_(shared), warp_(warp_index()), g_(threadIdx.x % 32 / 4), t_(threadIdx.x % 4) {
     first_feature_ = warp_ % kHalves * (kDim / kHalves) + 8 * t_;
-    offset_ = (int64_t{sequence} * p.capacity * p.kv_heads + kv_head) * p.head_dim + first_feature_;
-    first_key_ = (warp_ / kHalves * p.splits + blockIdx.x % p.splits) * kTileKeys;
+    offset_ = (int64_t{work.sequence} * p.capacity * p.kv_heads + work.kv_head) * p.head_dim + first_feature_;
+    first_key_ = (warp_ / kHalves * p.splits + work.split) * kTileKeys;
     if (first_key_ < p.capacity) load(keys_, p.keys, first_key_), load(values_, p.values, first_key_);
   }
 
@@ -193,11 +205,11 @@ class Mainloop {
     }
     largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 1));
     largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 2));
-    const float kept = exp2f(largest_ - largest);
+    const float kept = power_of_2(largest_ - largest);
     largest_ = largest;
     sum_ *= kept;
 #pragma unroll
-    for (int j = 0; j < 4; ++j) sum_ += x[j] = exp2f(x[j] - largest);
+    for (int j = 0; j < 4; ++j) sum_ += x[j] = power_of_2(x[j] - largest);
 
     // A lane accumulates heads 2t and 2t + 1.
     const float even = __shfl_sync(~0u, kept, 8 * t_), odd = __shfl_sync(~0u, kept, 8 * t_ + 4);
@@ -230,18 +242,6 @@ class Mainloop {
   float largest_ = kNoScore, sum_ = 0;
 };
 
-// What a block works on.
-struct Work {
-  int sequence, kv_head, first_head, heads, split;
-
-  __device__ explicit Work(const AttentionProblem& p) : sequence(blockIdx.y), kv_head(blockIdx.z) {
-    const int first_in_group = blockIdx.x / p.splits * kTileHeads;
-    first_head = kv_head * p.group + first_in_group;
-    heads = min(kTileHeads, p.group - first_in_group);
-    split = blockIdx.x % p.splits;
-  }
-};
-
 // Starts on a row of Shared::token. Past the last one, it repeats that.
 template <class T, int kDim, bool kAligned>
 __device__ __forceinline__ auto start_row(const AttentionProblem& p, const Work& work, int row, int rows) {
@@ -257,7 +257,7 @@ __device__ __forceinline__ auto start_row(const AttentionProblem& p, const Work&
 template <class T, int kDim, bool kAligned>
 __device__ __forceinline__ void append(const AttentionProblem& p, const Work& work,
                                        const Shared<T, kDim>& shared, int own) {
-  const int d = threadIdx.x / 2 * 8, is_value = threadIdx.x % 2;
+  const int d = (blockDim.x - 1 - threadIdx.x) / 2 * 8, is_value = threadIdx.x % 2;
   if (d >= p.head_dim) return;
   const auto offset = [&](int entry) {
     return ((int64_t{work.sequence} * p.capacity + entry) * p.kv_heads + work.kv_head) * p.head_dim + d;
@@ -282,8 +282,8 @@ __device__ __forceinline__ void finish(const AttentionProblem& p, const Work& wo
   for (int i = threadIdx.x; i < work.heads * kQuads; i += blockDim.x) {
     const int head = i / kQuads, quad = i % kQuads;
     if (4 * quad >= p.head_dim) continue;
-    const Partial total =
-        merge<kTiles>(shared.of_warps[0][head], kTileHeads * kRow, p.warps / kWarpsPerTile<kDim>, kDim, quad);
+    const Partial total = merge_rows<kTiles>(shared.of_warps[0][head], kTileHeads * kRow,
+                                             p.warps / kWarpsPerTile<kDim>, kDim, quad);
     const float4 statistics = {total.largest, total.sum};
     if (p.splits == 1) {
       store_result<T, kAligned>(p, work.sequence, work.first_head + head, quad, total);
@@ -301,7 +301,7 @@ __device__ __forceinline__ void finish(const AttentionProblem& p, const Work& wo
   }
   if (!p.clustered || work.split >= work.heads) return;
 
-  const int owned = ceil_div(work.heads - work.split, p.splits);
+  const int owned = ((work.heads - work.split - 1) >> (__ffs(p.splits) - 1)) + 1;  // A division is slow.
   if (threadIdx.x == 0) barrier_expect(barrier, owned * p.splits * 4 * attention_partial_floats(p.head_dim));
   barrier_wait<Scope::kCluster>(barrier, 0);
   for (int i = threadIdx.x; i < owned * kQuads; i += blockDim.x) {
@@ -309,7 +309,7 @@ __device__ __forceinline__ void finish(const AttentionProblem& p, const Work& wo
     if (4 * quad >= p.head_dim) continue;
     store_result<T, kAligned>(
         p, work.sequence, work.first_head + first + work.split, quad,
-        merge<kMaxAttentionCluster>(shared.of_blocks[first], kRow, p.splits, kDim, quad));
+        merge_rows<kMaxAttentionCluster>(shared.of_blocks[first], kRow, p.splits, kDim, quad));
   }
 }
 
@@ -324,12 +324,13 @@ __global__ void __launch_bounds__(32 * kMaxAttentionWarps, 1)
   constexpr int kLanes = TokenHead<T, kDim, kAligned>::kLanes;
   const int rows = work.heads + (p.k.data ? 2 : 0), row = threadIdx.x / kLanes;
   const auto head = start_row<T, kDim, kAligned>(p, work, row, rows);
-  Mainloop<T, kDim, kAligned> mainloop(p, shared, work.sequence, work.kv_head);
+  Mainloop<T, kDim, kAligned> mainloop(p, shared, work);
   if (p.clustered) {
     if (threadIdx.x == 0) barrier_init(shared_address(&shared.barrier), 1), fence_barrier_init();
     cluster_arrive();
   }
   const int count = min(position, uint32_t(p.capacity - 1)) + 1;
+  const int own = !p.k.data ? -1 : int(position < p.capacity ? position : position % p.capacity);
   mainloop.prefetch(count);
   head.finish(row < rows ? shared.token[row] : nullptr);
   // A warp takes part as a whole, for its shuffles.
@@ -338,8 +339,8 @@ __global__ void __launch_bounds__(32 * kMaxAttentionWarps, 1)
     start_row<T, kDim, kAligned>(p, work, next, rows).finish(next < rows ? shared.token[next] : nullptr);
   __syncthreads();
 
-  const int own = p.k.data ? int(position % p.capacity) : -1;
-  if (p.k.data && blockIdx.x == 0) append<T, kDim, kAligned>(p, work, shared, own);
+  // The last block's last warps have the fewest tiles.
+  if (p.k.data && blockIdx.x == gridDim.x - 1) append<T, kDim, kAligned>(p, work, shared, own);
   mainloop.run(work.heads, count, own);
   mainloop.store_partial(work.heads);
   __syncthreads();
@@ -352,8 +353,13 @@ __global__ void __launch_bounds__(kMaxAttentionHeadDim / 4)
     nvfp4_attention_merge(const __grid_constant__ AttentionProblem p) {
   const int row = attention_partial_floats(p.head_dim);
   const float* rows = p.partials + (int64_t{blockIdx.y} * gridDim.x + blockIdx.x) * p.splits * row;
-  store_result<T, kAligned>(p, blockIdx.y, blockIdx.x, threadIdx.x,
-                            merge<kAligned ? 16 : 1, kAligned>(rows, row, p.splits, p.head_dim, threadIdx.x));
+  constexpr int kBatch = kAligned ? 16 : 1;
+  Partial total;
+  for (int first = 0; first < p.splits; first += kBatch) {
+    total = merge({total, merge_rows<kBatch, kAligned>(rows + first * row, row, p.splits - first, p.head_dim,
+                                                       threadIdx.x)});
+  }
+  store_result<T, kAligned>(p, blockIdx.y, blockIdx.x, threadIdx.x, total);
 }
 
 template <class T, int kDim, bool kAligned>

@@ -19,36 +19,40 @@ struct Partial {
   float sum = 0;
 };
 
-// Merges `count` partials, the i-th of which is the row at `rows + i * stride`. kBatch are loaded at a time.
-template <int kBatch, bool kAligned = true>
-__device__ __forceinline__ Partial merge(const float* rows, int stride, int count, int dim, int quad) {
+// exp2f spends three more instructions on results that are too small to matter here.
+__device__ __forceinline__ float power_of_2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+template <int kCount>
+__device__ __forceinline__ Partial merge(const Partial (&parts)[kCount]) {
+  Partial total;
+#pragma unroll
+  for (const Partial& part : parts) total.largest = fmaxf(total.largest, part.largest);
+#pragma unroll
+  for (const Partial& part : parts) {
+    const float w = power_of_2(part.largest - total.largest);
+    total.out = total.out + float4{part.out.x * w, part.out.y * w, part.out.z * w, part.out.w * w};
+    total.sum += part.sum * w;
+  }
+  return total;
+}
+
+// Merges the kCount rows at `rows + i * stride`. From `count` on, they are left out.
+template <int kCount, bool kAligned = true>
+__device__ __forceinline__ Partial merge_rows(const float* rows, int stride, int count, int dim, int quad) {
   const auto load = [](const float* from) {
     return kAligned ? *reinterpret_cast<const float4*>(from) : bit_cast<float4>(load_16_bytes(from));
   };
-  Partial total;
-  for (int first = 0; first < count; first += kBatch) {
-    float4 out[kBatch], statistics[kBatch];
-    float largest = total.largest;
+  Partial parts[kCount];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const float* row = rows + (first + i) * stride;
-      out[i] = first + i < count ? load(row + 4 * quad) : float4{};
-      statistics[i] = first + i < count ? load(row + dim) : float4{kNoScore};
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) largest = fmaxf(largest, statistics[i].x);
-    const float kept = exp2f(total.largest - largest);
-    total = {{total.out.x * kept, total.out.y * kept, total.out.z * kept, total.out.w * kept},
-             largest,
-             total.sum * kept};
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const float w = exp2f(statistics[i].x - largest);
-      total.out = total.out + float4{out[i].x * w, out[i].y * w, out[i].z * w, out[i].w * w};
-      total.sum += statistics[i].y * w;
-    }
+  for (int i = 0; i < kCount; ++i) {
+    const float* row = rows + min(i, count - 1) * stride;
+    const float4 statistics = load(row + dim);
+    parts[i] = {load(row + 4 * quad), i < count ? statistics.x : -INFINITY, statistics.y};
   }
-  return total;
+  return merge(parts);
 }
 
 // Normalizes, gates and stores a quad of the result.
@@ -59,16 +63,16 @@ __device__ __forceinline__ void store_result(const AttentionProblem& p, int sequ
   const float out[] = {total.out.x, total.out.y, total.out.z, total.out.w};
   const T* gate = static_cast<const T*>(p.q.data) + sequence * p.q.stride + (2 * head + 1) * p.head_dim + d;
   T* to = static_cast<T*>(p.out) + (int64_t{sequence} * p.kv_heads * p.group + head) * p.head_dim + d;
-  float divisors[4];
+  float factors[4];
 #pragma unroll
-  for (int j = 0; j < 4; ++j) {
-    const float opening =
-        p.gated ? 1 + __expf(-static_cast<float>(load_global<T, kAligned>(gate + 2 * j))) : 1;
-    divisors[j] = total.sum * opening;
+  for (float& factor : factors) factor = __fdividef(1, total.sum);
+  if (p.gated) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      factors[j] *= __fdividef(1, 1 + __expf(-static_cast<float>(load_global<T, kAligned>(gate + 2 * j))));
   }
 #pragma unroll
-  for (int j = 0; j < 4; ++j)
-    store_global<kAligned>(to + 2 * j, static_cast<T>(__fdividef(out[j], divisors[j])));
+  for (int j = 0; j < 4; ++j) store_global<kAligned>(to + 2 * j, static_cast<T>(out[j] * factors[j]));
 }
 
 }  // namespace nvfp4::attention

@@ -42,16 +42,7 @@ class TokenHead {
   // Writes the head to `to` unless that is null, with zeros from head_dim up to kDim. The whole warp must
   // call this.
   __device__ void finish(T* to) const {
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-#pragma unroll
-      for (float x : widened(x_[i]).at) squares += x * x;
-    }
-#pragma unroll
-    for (int step = 1; step < kLanes; step *= 2) squares += __shfl_xor_sync(~0u, squares, step);
-    const float inverse_rms = rsqrtf(squares / p_.head_dim + p_.norm_epsilon);
-
+    const float inverse_rms = p_.q.normalized || p_.k.normalized || p_.v.normalized ? head_inverse_rms() : 1;
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       const Factors factors = kVectors == 1 ? factors_ : load_factors(feature(i));
@@ -83,6 +74,18 @@ class TokenHead {
     Floats x;
     elements::load_aligned(reinterpret_cast<const T*>(&words), x.at);
     return x;
+  }
+
+  __device__ float head_inverse_rms() const {
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+#pragma unroll
+      for (float x : widened(x_[i]).at) squares += x * x;
+    }
+#pragma unroll
+    for (int step = 1; step < kLanes; step *= 2) squares += __shfl_xor_sync(~0u, squares, step);
+    return rsqrtf(__fdividef(squares, p_.head_dim) + p_.norm_epsilon);
   }
 
   __device__ Factors load_factors(int d) const {
