@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
@@ -38,7 +39,11 @@ class RMSNorm(nnx.Module):
         return fusion.RMSNorm(self.scale[...], self.epsilon, self.offset)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.form(x)
+        if math.prod(x.shape[:-1]) != 1:
+            return self.form(x)
+        # XLA makes one kernel of a norm over several rows, but two for a single row. So add a second.
+        signs = 1 - 2 * jax.lax.broadcasted_iota(x.dtype, (2, x.shape[-1]), 0)
+        return self.form(x.reshape(1, -1) * signs)[0].reshape(x.shape)
 
 
 def apply_layers(
