@@ -19,9 +19,9 @@
 namespace nvfp4 {
 namespace {
 
-constexpr int kBlocks = 8, kThreads = 1024, kBins = 256, kIndexBits = LikeliestProblem::kIndexBits;
+constexpr int kBlocks = 8, kThreads = 512, kBins = 256, kIndexBits = LikeliestProblem::kIndexBits;
 constexpr int kPasses = (32 + kIndexBits) / 8;
-static_assert(kThreads == 4 * kBins && kThreads == kBlocks * kBins / 2);
+static_assert(kThreads == 2 * kBins && kThreads == kBlocks * kBins / 4);
 
 struct Shared {
   uint32_t columns[kBins][32];
@@ -60,17 +60,16 @@ __device__ __forceinline__ void for_tokens(const LikeliestProblem& p, int first,
 __device__ __forceinline__ void send(Shared& shared, int parity) {
   uint32_t sum = 0;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    uint32_t& entry = shared.columns[threadIdx.x / 4][(threadIdx.x + 4 * i) % 32];
+  for (int i = 0; i < 16; ++i) {
+    uint32_t& entry = shared.columns[threadIdx.x / 2][(threadIdx.x + 2 * i) % 32];
     sum += entry, entry = 0;
   }
   sum += __shfl_xor_sync(kAllLanes, sum, 1);
-  sum += __shfl_xor_sync(kAllLanes, sum, 2);
-  if (threadIdx.x % 4 == 0) shared.own[threadIdx.x / 4] = sum;
+  if (threadIdx.x % 2 == 0) shared.own[threadIdx.x / 2] = sum;
   __syncthreads();
-  const int block = threadIdx.x / (kBins / 2), bin = 2 * threadIdx.x % kBins;
+  const int block = threadIdx.x / (kBins / 4), bin = 4 * threadIdx.x % kBins;
   store_async(map_to_rank(shared_address(&shared.of_blocks[parity][blockIdx.x][bin]), block),
-              *reinterpret_cast<const float2*>(shared.own + bin),
+              *reinterpret_cast<const float4*>(shared.own + bin),
               map_to_rank(shared_address(&shared.barriers[parity]), block));
 }
 
@@ -107,7 +106,7 @@ __device__ __forceinline__ void choose_bin(Shared& shared, int parity, uint32_t 
 }
 
 template <bool kAligned>
-__global__ void __launch_bounds__(kThreads) nvfp4_likeliest(const __grid_constant__ LikeliestProblem p) {
+__global__ void __launch_bounds__(kThreads, 1) nvfp4_likeliest(const __grid_constant__ LikeliestProblem p) {
   extern __shared__ __align__(16) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int own = blockIdx.x * kThreads + threadIdx.x;
