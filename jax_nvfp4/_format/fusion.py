@@ -156,7 +156,8 @@ def before(fusion: Fusion, operands: Operands, mesh_axes: tuple[Any, ...] = ()) 
             gain = _whole(operands["norm_gain"]).astype(_F32)
             wide *= lax.broadcast_to_rank(gain + fusion.norm_offset if fusion.norm_offset else gain, x.ndim)
         x = wide.astype(x.dtype)
-    return _rows_at(x, operands["gather"]) if "gather" in operands else x
+    # Through float32, so that the gradient sums a repeated row's terms in that, which is also faster.
+    return _rows_at(x.astype(_F32), operands["gather"]).astype(x.dtype) if "gather" in operands else x
 
 
 def after(fusion: Fusion, operands: Operands, ys: Sequence[jax.Array], dtype: np.dtype) -> list[jax.Array]:

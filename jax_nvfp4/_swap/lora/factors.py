@@ -101,6 +101,8 @@ def _grouped(x: jax.Array, a: jax.Array, b: jax.Array, group_sizes: jax.Array) -
     owners = group_of(slots[:, 0], padded_ends)
     sources = slots - shifts[owners][:, None]
     sources = jnp.where(sources < ends[owners][:, None], sources, m).ravel()
+    # Or XLA would find a row's group again for each of its elements.
+    sources, places = jax.lax.optimization_barrier((sources, places))
 
     tiled = _move_rows(x, sources, places).reshape(tiles, height, -1)
     y = tiled @ _for_tiles(groups, a.astype(x.dtype), owners) @ _for_tiles(groups, b.astype(x.dtype), owners)
