@@ -18,7 +18,7 @@ import orbax.checkpoint as ocp
 from flax import nnx
 
 from jax_nvfp4 import models
-from jax_nvfp4.nnx import add_lora, quantize_model
+from jax_nvfp4.nnx import PackedParam, add_lora, quantize_model
 
 # Token ids, and for each whether the assistant wrote it.
 Example = tuple[list[int], list[bool]]
@@ -119,7 +119,8 @@ def held_out_loss(model: models.Decoder, examples: list[Example]) -> float:
 
 training, held_out = read_examples()
 model = models.load(options.model, dtype=jnp.float32 if jax.default_backend() == "cpu" else None)
-quantize_model(model, include="layers")
+if not any(isinstance(module, PackedParam) for _, module in nnx.iter_modules(model)):
+    quantize_model(model, include="layers")
 add_lora(model, options.rank, alpha=2 * options.rank, include=options.targets, rngs=nnx.Rngs(0))
 transform = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(options.learning_rate))
 optimizer = nnx.Optimizer(model, transform, wrt=nnx.LoRAParam)
