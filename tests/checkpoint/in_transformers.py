@@ -135,10 +135,23 @@ def test_a_model_with_other_settings_over_300_tokens(random_models, name):
     np.testing.assert_allclose(ours(folder, LONG_IDS), np.load(folder / "logits.npy"), atol=5e-4, rtol=0)
 
 
+def with_stacked_experts(tensors):
+    """transformers reads Gemma 4's experts only as two stacks."""
+    for module in {name.partition(".0.down_proj")[0] for name in tensors if ".experts.0.down_proj" in name}:
+        count = sum(name.startswith(module) and name.endswith("down_proj.weight") for name in tensors)
+        gate, up, down = (
+            np.stack([tensors.pop(f"{module}.{e}.{part}_proj.weight") for e in range(count)])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{module}.gate_up_proj": np.concatenate([gate, up], 1), f"{module}.down_proj": down}
+    return tensors
+
+
 def with_peft(base, folder, **settings):
     """Returns PEFT's logits on the dequantized base, with the adapter in `folder` or a new one there."""
     tensors = nvfp4.load_checkpoint(base, dtype=jnp.float32)
     dense = {n: nvfp4.dequantize(t) if isinstance(t, nvfp4.NVFP4Array) else t for n, t in tensors.items()}
+    dense = with_stacked_experts(dense) if "gemma4" in base.name else dense
     nvfp4.save_checkpoint(folder / "base", dense, folders.read_json(base / "config.json"))
     np.save(folder / "base" / "ids.npy", IDS)
     script = Path(__file__).with_name("peft_logits.py")

@@ -15,7 +15,8 @@ import transformers
 base, adapter = map(Path, sys.argv[1:3])
 is_wrapper = hasattr(transformers.AutoConfig.from_pretrained(base), "vision_config")
 auto = transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
-model = auto.from_pretrained(base, dtype=torch.float32)
+model, loading = auto.from_pretrained(base, dtype=torch.float32, output_loading_info=True)
+assert not loading["missing_keys"], loading
 with torch.no_grad():
     if sys.argv[3:]:
         torch.manual_seed(0)
