@@ -4,17 +4,18 @@
 namespace nvfp4 {
 namespace {
 
-// Microseconds.
-constexpr double kLaunch = 3, kGroupTable = 1.8;
+// Microseconds, fitted on an H200.
+constexpr double kLaunch = 3.1, kGroupTable = 2.3;
 
 // For 64 n of 128 k. Unpacking and the MMAs share the registers' ports, so their times partly add up.
-constexpr double kUnpack = 0.1, kUnpackOfWideTile = 0.08, kUnpackDelayOfRow = 0.0015, kMultiplyRow = 0.0026;
+constexpr double kUnpack = 0.168, kUnpackOfWideTile = 0.141, kUnpackDelayOfRow = 0.0013,
+                 kMultiplyRow = 0.0022;
 
 // For a tile. Those for a row are for 128 k of it.
-constexpr double kTile = 0.3, kFindGroup = 0.5, kStoreRow = 0.003;
-constexpr double kClusterReduction = 0.5, kScatterRow = 0.01;
+constexpr double kTile = 0.32, kFindGroup = 0.11, kStoreRow = 0.0072;
+constexpr double kClusterReduction = 0.77, kScatterRow = 0.0174;
 
-constexpr double kReadRate = 27.2e3, kCacheRate = 73e3;  // Bytes from memory and from L2, for each SM.
+constexpr double kReadRate = 24.4e3, kCacheRate = 63.4e3;  // Bytes from memory and from L2, for each SM.
 
 double tile_count(const ProblemShape& shape, const TransposedTiling& t) {
   return std::ceil(m_tiles(shape, t.tile_m) * ceil_div(shape.k, t.tile_k));
@@ -62,17 +63,18 @@ std::string obstacle(const ProblemShape& shape, const TransposedTiling& t, const
   if (!std::count(std::begin(kCompiled), std::end(kCompiled), std::pair(t.tile_m, t.tile_k))) {
     return "no kernel has that tile";
   }
-  if (t.stages(shape.groups) < TransposedTiling::kProducers) return "its stages need more shared memory";
   if (t.clusters < 1 || t.clusters > 65535) return "the grid must have from 1 to 65,535 clusters";
-  if (t.split_n == 1) return "";
   if (t.split_n < 1 || t.split_n > TransposedTiling::kMaxSplitN ||
       t.split_n > ceil_div(shape.n, t.stage_n())) {
     return "N is split over eight blocks at most, with a stage for each";
   }
+  if (t.stages(shape.groups) < TransposedTiling::kProducers) return "its stages need more shared memory";
+  if (t.split_n == 1) return "";
   if (shape.groups || t.clusters != tile_count(shape, t)) {
     return "splitting N takes a cluster for each tile of a dense product";
   }
-  return t.reduction_bytes() > t.stages(0) * t.stage_bytes() ? "the reduction needs more shared memory" : "";
+  const bool fits = t.share_bytes() + t.result_bytes() <= t.stages(0) * t.stage_bytes();
+  return fits ? "" : "the reduction needs more shared memory";
 }
 
 template <>

@@ -16,30 +16,52 @@
 namespace nvfp4::transposed {
 
 // A lane's part of a stage's scales: for each of its pieces, four blocks of k for four n.
+//
+// Each n has its few bytes in a cache line of its own, and beside the stages L1 has room for the lines of
+// fewer than two. So the bytes bypass it, in aligned chunks of 16 that land where their decoded values will
+// go.
 template <class Traits>
 class StageScales {
   static constexpr int kWords = Traits::kBlocks / 4, kStepsAtOnce = 8 / kWords;
   static constexpr int kPieces = Traits::kStageN / 16 / kStepsAtOnce;
+  static constexpr int kSecondChunks = Traits::kStageN * 16;  // For the n whose bytes straddle two.
   using Pair = __nv_bfloat162;
 
  public:
-  // Issues the loads. What lies outside the weight is zero.
+  // Issues the loads, into a stage that is empty.
   __device__ __forceinline__ StageScales(const TransposedProblem& problem, Tile tile, uint32_t n_begin,
-                                         bool exists) {
-    const uint32_t pitch = problem.k / 64, column = tile.k_begin / 64 + word(),
-                   n = n_begin + step() * 16 + 2 * t();
-    rows_ = exists && column < pitch ? int(problem.n) - int(n) : 0;
-    first_ = tile.m.group * uint32_t(problem.n) + n;
-    const auto* words =
-        reinterpret_cast<const uint32_t*>(problem.block_scales) + (uint64_t{first_} * pitch + column);
+                                         uint32_t stage)
+      : stage_(stage), pitch_(problem.k / 64), column_(tile.k_begin / 64) {
+    const uint32_t lane = threadIdx.x % 32, first = tile.m.group * uint32_t(problem.n) + n_begin;
+    const uint32_t rows = problem.n - n_begin;
+    const uint64_t start = uint64_t{first + lane} * pitch_ + column_;  // In words.
+    const uint8_t* from = problem.block_scales + start / 4 * 16;
+    const bool straddles = start % 4 + min(kWords, pitch_ - column_) > 4;
 #pragma unroll
-    for (int i = 0; i < 2 * kPieces; ++i) {
-      const uint32_t* from = words + uint64_t{pitch} * row_of(i);
-      bytes_[i] = {};
-      if (row_of(i) < rows_) bytes_[i] = {__ldg(from), __ldg(from + pitch)};
+    for (int i = 0; i < Traits::kStageN; i += 32) {
+      const uint32_t to = stage + Traits::kScales + (lane + i) * 16;
+      copy_async<16>(to, from + uint64_t{pitch_} * (4 * i), lane + i < rows);
+      if (straddles)
+        copy_async<16>(to + kSecondChunks, from + uint64_t{pitch_} * (4 * i) + 16, lane + i < rows);
     }
-    const uint32_t four = min(n_begin + threadIdx.x * 4 % Traits::kStageN, uint32_t(problem.n) - 4);
-    row_scales_ = __ldg(reinterpret_cast<const int4*>(problem.row_scales + (first_ - n + four)));
+    commit_copies();
+    const uint32_t four = min(lane * 4 % Traits::kStageN, rows - 4);
+    row_scales_ = __ldg(reinterpret_cast<const int4*>(problem.row_scales + (first + four)));
+    first_ = first + own_row(), rows_ = int(rows) - int(own_row());
+  }
+
+  // Waits for the bytes, and takes the lane's own out of the stage. What lies outside the weight is zero.
+  __device__ __forceinline__ void receive() {
+    wait_copies<0>();
+    __syncwarp();
+    auto read = [&](int odd, int pair) {
+      const uint32_t row = own_row() + odd, at = (row * pitch_ + column_) % 4 + word();
+      const uint32_t from = stage_ + Traits::kScales + at / 4 * kSecondChunks + at % 4 * 4 + row * 16;
+      return column_ + word() < pitch_ ? shared_at<uint32_t>(from + row_of(pair) * 16) : 0;
+    };
+#pragma unroll
+    for (int i = 0; i < 2 * kPieces; ++i) bytes_[i] = {read(0, i), read(1, i)};
+    __syncwarp();
   }
 
   // The whole warp calls this. Without their signs, floats order as their bits do.
@@ -54,8 +76,8 @@ class StageScales {
     return {is_shared ? __int_as_float(capped) : -fmaxf(__int_as_float(capped), 1)};
   }
 
-  __device__ __forceinline__ void store(const TransposedProblem& problem, uint32_t stage, Unit unit) const {
-    const uint32_t to = stage + Traits::scales_at(step(), 4 * word(), t());
+  __device__ __forceinline__ void store(const TransposedProblem& problem, Unit unit) const {
+    const uint32_t to = stage_ + Traits::scales_at(step(), 4 * word(), t());
     auto put = [&](uint32_t base, int piece, int b, Pair first, Pair second) {
       shared_at<uint2>(base + piece * kStepsAtOnce * Traits::kBlocks * 32 + b * 64) = {
           bit_cast<uint32_t>(first), bit_cast<uint32_t>(second)};
@@ -102,6 +124,7 @@ class StageScales {
   static __device__ uint32_t t() { return threadIdx.x % 4; }
   static __device__ uint32_t word() { return threadIdx.x / 4 % kWords; }
   static __device__ uint32_t step() { return threadIdx.x % 32 / (4 * kWords); }
+  static __device__ uint32_t own_row() { return step() * 16 + 2 * t(); }
   static constexpr int row_of(int pair) { return pair / 2 * kStepsAtOnce * 16 + pair % 2 * 8; }
 
   // Byte b of both words of a pair of n, each followed by its sign, which is zero.
@@ -109,6 +132,7 @@ class StageScales {
     return Unpack<__nv_bfloat16>::scales(permute_bytes(bytes_[pair].x, bytes_[pair].y, 0xC480 + b * 0x1111));
   }
 
+  const uint32_t stage_, pitch_, column_;  // The last two count words of block scales.
   uint2 bytes_[2 * kPieces];
   int4 row_scales_;  // Between them, the lanes have all of the stage's.
   uint32_t first_;   // The lane's first row of the whole stack.
@@ -119,39 +143,35 @@ template <class Traits>
 __device__ __forceinline__ void produce(const Parameters& p, const Scheduler<Traits>& scheduler,
                                         Shared shared, uint32_t warp) {
   PipelineState state = {warp};
+  bool is_first_tile = true;
   uint32_t next = warp;  // Among the tile's stages.
   scheduler.for_each_tile([&](Tile tile) {
-    auto buffers = [&] { return shared.stages() + state.stage * Traits::kStageBytes; };
-    auto n_of = [&](uint32_t stage) { return (scheduler.first_stage + stage) * Traits::kStageN; };
-    auto load_scales = [&](uint32_t stage) {
-      return StageScales<Traits>(p.problem, tile, n_of(stage), stage < scheduler.stage_count);
-    };
-    auto load_tiles = [&] {
-      if (next >= scheduler.stage_count) return;
-      const uint32_t n = n_of(next), full = shared.full(state.stage);
-      barrier_wait(shared.empty(state.stage), state.parity ^ 1);
-      if (!elect_one()) return;
-      barrier_expect(full, Traits::kScales);
-      tma_load(buffers() + Traits::kCodes, p.codes, tile.k_begin / 2, n, tile.m.group, full);
-#pragma unroll
-      for (int line = 0; line < Traits::kStageN / 64; ++line)
-        tma_load(buffers() + line * Traits::kTileM * 128, p.dy, 2 * n + line * 128, tile.m.begin, 0, full);
-    };
-
-    StageScales<Traits> scales = load_scales(next);
-    load_tiles();
 #pragma unroll 1
-    while (next < scheduler.stage_count) {
-      const StageScales<Traits> ahead = load_scales(next + kProducers);
+    for (; next < scheduler.stage_count; next += kProducers, state.advance(p, kProducers)) {
+      const uint32_t n = (scheduler.first_stage + next) * Traits::kStageN, full = shared.full(state.stage);
+      const uint32_t stage = shared.stages() + state.stage * Traits::kStageBytes;
+      const bool is_first = is_first_tile && next == warp;
+      barrier_wait(shared.empty(state.stage), state.parity ^ 1);
+      // At first all stages are empty. Were their loads mixed, the first would arrive only with the last.
+      if (is_first && warp > 0) named_barrier_wait(kProducerTurns + warp, 64);
+      StageScales<Traits> scales(p.problem, tile, n, stage);
+      if (elect_one()) {
+        barrier_expect(full, Traits::kScales);
+        tma_load(stage + Traits::kCodes, p.codes, tile.k_begin / 2, n, tile.m.group, full);
+#pragma unroll
+        for (int line = 0; line < Traits::kStageN / 64; ++line)
+          tma_load(stage + line * Traits::kTileM * 128, p.dy, 2 * n + line * 128, tile.m.begin, 0, full);
+      }
+      __syncwarp();
+      if (is_first && warp + 1 < min(kProducers, scheduler.stage_count))
+        named_barrier_arrive(kProducerTurns + warp + 1, 64);
       const Unit unit = scales.unit();
-      scales.store(p.problem, buffers(), unit);
+      scales.receive();
+      scales.store(p.problem, unit);
       if (threadIdx.x % 32 == 0) shared_at<Unit>(shared.unit(state.stage)) = unit;
-      barrier_arrive(shared.full(state.stage), true);
-      next += kProducers, state.advance(p, kProducers);
-      load_tiles();
-      scales = ahead;
+      barrier_arrive(full, true);
     }
-    next -= scheduler.stage_count;
+    next -= scheduler.stage_count, is_first_tile = false;
   });
 }
 

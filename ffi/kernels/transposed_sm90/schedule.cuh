@@ -10,13 +10,14 @@ namespace nvfp4::transposed {
 
 constexpr int kProducers = TransposedTiling::kProducers, kConsumers = 8;  // Warps.
 
-constexpr int kConsumersMeet = 1;  // A named barrier. Number 0 is that of __syncthreads.
+// Named barriers. Number 0 is that of __syncthreads, and each producer adds its index to the second.
+constexpr int kConsumersMeet = 1, kProducerTurns = 2;
 
 struct Parameters {
   TransposedProblem problem;
   uint32_t k_tiles, stages, split_n;
-  uint32_t results, group_table;  // Offsets in shared memory.
-  uint64_t dy_layout;             // Were it a constant, ptxas would rebuild it for each MMA.
+  uint32_t results, partial_sums, group_table;  // Offsets in shared memory.
+  uint64_t dy_layout;                           // Were it a constant, ptxas would rebuild it for each MMA.
   CUtensorMap dy, codes, dx;
 };
 

@@ -84,47 +84,58 @@ class TileStore {
   const uint32_t k_;
 };
 
-// Reduce-scatters a tile across the cluster: the block of rank i % split_n sums fragment i, in the order of
-// the ranks, and calls put(i, sum). It receives them in its stages, as [i / split_n][rank][MMA][thread].
+// Reduce-scatters a tile across the cluster: the block of rank i % split_n sums fragment i, and calls
+// put(i, sum). It keeps its own in its stages, and receives the others as [i / split_n][sender][MMA][thread].
+// They have a buffer to themselves, so a block sends without waiting for the others to finish.
 template <class Traits, class Get, class Put>
 __device__ __forceinline__ void reduce_cluster(const Parameters& p, Shared shared, int rows, Get get,
                                                Put put) {
   constexpr uint32_t kMmaBytes = 32 * kConsumers * sizeof(float4), kSlotBytes = Traits::kMmas * kMmaBytes;
-  const uint32_t rank = blockIdx.x, count = ceil_div(rows, 8),
-                 first_slot = shared.stages() + threadIdx.x * 16;
-  const uint32_t own = (count + p.split_n - 1 - rank) / p.split_n;
-  if (threadIdx.x == 0) barrier_expect(shared.reduced(), own * (p.split_n - 1) * kSlotBytes);
-  cluster_arrive();  // Past this barrier, no block reads its stages.
-  cluster_wait();
+  const uint32_t rank = blockIdx.x, count = ceil_div(rows, 8), senders = p.split_n - 1;
+  const uint32_t kept = shared.stages() + threadIdx.x * 16,
+                 received = shared.base + p.partial_sums + threadIdx.x * 16;
+  cluster_wait();  // Every block has set up its barrier.
 
-  uint32_t owner = 0, slot = first_slot + rank * kSlotBytes;
+  uint32_t owner = 0, round = 0, own = 0;
 #pragma unroll
   for (int i = 0; i < Traits::kTileM / 8; ++i) {
     if (i >= count) break;
     float4 v[Traits::kMmas];
     get(i, v);
+    const uint32_t slot = received + (round * senders + rank - (rank > owner)) * kSlotBytes;
 #pragma unroll
     for (int j = 0; j < Traits::kMmas; ++j) {
       if (owner == rank) {
-        shared_at<float4>(slot + j * kMmaBytes) = v[j];
+        shared_at<float4>(kept + round * kSlotBytes + j * kMmaBytes) = v[j];
       } else {
         store_async(map_to_rank(slot, owner) + j * kMmaBytes, v[j], map_to_rank(shared.reduced(), owner));
       }
     }
-    if (++owner == p.split_n) owner = 0, slot += p.split_n * kSlotBytes;
+    own += owner == rank;
+    if (++owner == p.split_n) owner = 0, ++round;
   }
+  if (threadIdx.x == 0) barrier_expect(shared.reduced(), own * senders * kSlotBytes);
   barrier_wait<Scope::kCluster>(shared.reduced(), 0);
 
+  // Several at a time, to overlap their loads. Past the last, it is summed again.
+  constexpr int kAtOnce = Traits::kTileM <= 32 ? 1 : 4 / Traits::kMmas;
 #pragma unroll 1
-  for (uint32_t i = 0; i < own; ++i) {
-    float4 sum[Traits::kMmas] = {};
-#pragma unroll 2
-    for (uint32_t from = i * p.split_n; from < (i + 1) * p.split_n; ++from) {
+  for (uint32_t first = 0; first < own; first += kAtOnce) {
+    float4 sums[kAtOnce][Traits::kMmas] = {};
+    auto add = [&](uint32_t base, uint32_t pitch) {
 #pragma unroll
-      for (int j = 0; j < Traits::kMmas; ++j)
-        sum[j] = sum[j] + shared_at<float4>(first_slot + from * kSlotBytes + j * kMmaBytes);
-    }
-    put(i * p.split_n + rank, sum);
+      for (int i = 0; i < kAtOnce; ++i) {
+#pragma unroll
+        for (int j = 0; j < Traits::kMmas; ++j)
+          sums[i][j] = sums[i][j] + shared_at<float4>(base + min(first + i, own - 1) * pitch + j * kMmaBytes);
+      }
+    };
+    add(kept, kSlotBytes);
+    add(received, senders * kSlotBytes);
+#pragma unroll 1
+    for (uint32_t from = 1; from < senders; ++from) add(received + from * kSlotBytes, senders * kSlotBytes);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) put(min(first + i, own - 1) * p.split_n + rank, sums[i]);
   }
 }
 

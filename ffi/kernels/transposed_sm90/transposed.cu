@@ -228,6 +228,7 @@ __global__ void __launch_bounds__(32 * (kConsumers + kProducers), 1)
     prefetch_tensor_map(p.codes), prefetch_tensor_map(p.dy), prefetch_tensor_map(p.dx);
   const Scheduler<Traits> scheduler(p, reinterpret_cast<uint2*>(memory + p.group_table));
   __syncthreads();
+  if (p.split_n > 1) cluster_arrive();
 
   if (warp >= kConsumers) {
     decrease_registers<88>();
@@ -247,7 +248,7 @@ Preloaded<void (*)(Parameters)> kernel_for(const TransposedTiling& tiling) {
 }
 
 bool is_addressable(const TransposedProblem& p) {
-  return is_aligned(p.dy, 16) && is_aligned(p.codes, 16) && is_aligned(p.block_scales, 4) &&
+  return is_aligned(p.dy, 16) && is_aligned(p.codes, 16) && is_aligned(p.block_scales, 16) &&
          is_aligned(p.row_scales, 16) && is_aligned(p.dx, 16) && is_aligned(p.group_sizes, 4);
 }
 
@@ -270,7 +271,8 @@ cudaError_t launch_transposed(const TransposedProblem& problem, const Transposed
   p.stages = tiling.stages(problem.groups);
   p.split_n = tiling.split_n;
   p.group_table = tiling.shared_bytes(p.stages, 0);
-  p.results = p.group_table - tiling.result_bytes();
+  p.partial_sums = p.group_table - tiling.epilogue_bytes();
+  p.results = tiling.split_n > 1 ? TransposedTiling::kHeaderBytes + tiling.share_bytes() : p.partial_sums;
   p.dy_layout = kSwizzledLayout;
 
   const uint64_t m = problem.m, n = problem.n, pitch = problem.k / 2, matrices = std::max(problem.groups, 1);

@@ -51,16 +51,22 @@ struct TransposedTiling {
   // A tile of bfloat16 results waits in shared memory for its stores.
   constexpr int result_bytes() const { return tile_m * tile_k * 2; }
 
+  // Where N is split, a block sums its share of the tile's rows, eight at a time, in float32.
+  constexpr int share_bytes() const { return ceil_div(tile_m / 8, split_n) * 8 * tile_k * 4; }
+
+  // What follows the stages: the results or, where N is split, the other blocks' partial sums. The block's
+  // own and its results then reuse the stages.
+  constexpr int epilogue_bytes() const {
+    return split_n > 1 ? (split_n - 1) * share_bytes() : result_bytes();
+  }
+
   constexpr int shared_bytes(int stages, int groups) const {
-    return kHeaderBytes + stages * stage_bytes() + result_bytes() + group_table_bytes(groups);
+    return kHeaderBytes + stages * stage_bytes() + epilogue_bytes() + group_table_bytes(groups);
   }
   constexpr int stages(int groups) const {
     const int count = (kSharedLimit - shared_bytes(0, groups)) / stage_bytes();
     return count < kMaxStages ? count : kMaxStages;
   }
-
-  // The reduction over a cluster reuses the stages: from each block, eight rows for each that this one sums.
-  constexpr int reduction_bytes() const { return ceil_div(tile_m / 8, split_n) * split_n * 8 * tile_k * 4; }
 };
 
 // The (tile_m, tile_k) that are compiled.
