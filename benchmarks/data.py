@@ -65,6 +65,13 @@ def on_device(kind: str, shape: tuple[int, ...], copies: int = 1) -> list[jax.Ar
     return [first, *(shared((kind, shape, i), copy) for i in range(1, copies))]
 
 
+def tiled(kind: str, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """What `on_host` gives, in `dtype`. A large array is made on the device, which is faster."""
+    if math.prod(shape) < 4 * _POOL_SIZE:
+        return jax.device_put(on_host(kind, shape).astype(dtype))
+    return jax.jit(jnp.resize, static_argnums=1)(on_device(kind, (_POOL_SIZE,))[0].astype(dtype), shape)
+
+
 def packed_bytes(n: int, k: int) -> int:
     return n * k * 9 // 16
 

@@ -11,7 +11,7 @@ LAYERS = {"gate/up": (1536, 2048), "down": (2048, 768)}
 TOKENS = (1, 8, 64, 1024)
 
 
-def _group_sizes(tokens: int, routing: str) -> tuple[int, ...]:
+def group_sizes(tokens: int, routing: str) -> tuple[int, ...]:
     """Each token picks distinct experts. Under "skewed", the r-th most popular has weight 1/r."""
     random = np.random.default_rng(tokens)
     weights = 1 / (1 + random.permutation(EXPERTS)) if routing == "skewed" else np.ones(EXPERTS)
@@ -29,5 +29,5 @@ def moe() -> Iterator[timing.Case]:
                     names.append("bf16")
                 if routing == "uniform" and layer == "gate/up":
                     names.append("ragged_dot")
-                product = peers.Workload(tokens * TOP, n, k, group_sizes=_group_sizes(tokens, routing))
+                product = peers.Workload(tokens * TOP, n, k, group_sizes=group_sizes(tokens, routing))
                 yield from peers.cases(product, names, layer=layer, routing=routing, tokens=tokens)

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import codec, cpu, einsums, layers, matmul, moe, results, sm120, stack, timing
+from benchmarks import codec, cpu, einsums, layers, matmul, moe, results, sm120, stack, timing, training
 
 PARTS = {
     part.__name__: part
@@ -22,7 +22,9 @@ PARTS = {
         matmul.models,
         matmul.sweep,
         layers.layers,
-        layers.lora,
+        training.gradients,
+        training.ragged_gradients,
+        training.lora,
         sm120.sm120,
         cpu.cpu,
     )

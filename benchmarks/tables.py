@@ -186,9 +186,26 @@ def layers(rows: Rows) -> str:
     return _table(["dtype", "M", *(f"`{form}`, µs" for form in forms)], lines)
 
 
+def gradients(rows: Rows) -> str:
+    return models(rows, "bf16")
+
+
+def ragged_gradients(rows: Rows) -> str:
+    lines = []
+    for layer, routing in values(rows, "layer", "routing"):
+        forward, gradient = (
+            time_of(rows, layer=layer, routing=routing, peer=peer) for peer in ("nvfp4", "gradient")
+        )
+        lines.append([layer, routing, forward, gradient, gradient / forward])
+    return _table(["Layer", "Routing", "Forward, µs", "Gradient, µs", "Gradient over forward"], lines)
+
+
 def lora(rows: Rows) -> str:
-    lines = [[row["peer"], row["us"] / 1e3, row["peak_bytes"] / 1e9] for row in rows]
-    return _table(["Base", "Step, ms", "Peak memory, GB"], lines)
+    lines = [
+        [row["model"], row["peer"], row["adapted"], row["us"] / 1e3, row["peak_bytes"] / 1e9]
+        for row in where(rows)
+    ]
+    return _table(["Model", "Base", "Adapted", "Step, ms", "Peak memory, GB"], lines)
 
 
 def sm120(rows: Rows) -> str:
@@ -219,6 +236,8 @@ TABLES: dict[str, Callable[[Rows], str]] = {
         codec,
         onnxruntime,
         layers,
+        gradients,
+        ragged_gradients,
         lora,
         sm120,
         cpu,
