@@ -100,7 +100,8 @@ def mix(spec: DeltaNetSpec, norm_epsilon: float, operands: Operands) -> Results:
     """Computes all that lies between the projections. Returns the new cache, and the input of `out_proj`."""
     if operands["hidden"].shape[1] == 1:
         return take_shortcut(DeltaStep(spec, norm_epsilon, operands["hidden"].dtype), operands)
-    return _mix_by(spec, norm_epsilon, gated_delta_rule, **operands)
+    # Or XLA may leave every layer's ring to the end, and keep all their projections until then.
+    return jax.lax.optimization_barrier(_mix_by(spec, norm_epsilon, gated_delta_rule, **operands))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
