@@ -27,23 +27,36 @@ def rematerialized(
     """Does `x, present = block(x, step, past)` for each block and its past. Returns `x` and the presents."""
     presents: list[_Split] = []
     for _, alike in itertools.groupby(map(split, blocks), lambda own: (own[1], [*map(jax.typeof, own[0])])):
-        pending = list(alike)
-        while pending:
-            fields = split(vars(step) | {"shared": list(step.shared.items())})
-            y, _, (added, _) = _once.eval_shape(pending[0], fields, x)
-            if len(pending) > 1 and not added and y.dtype == x.dtype:
-                x, rest = _loop(pending, fields, x)
+        run = list(alike)
+        if len(run) > 1:
+            # The first block gives only what it would share, such as a rotation. The rest is dead code.
+            primed = dataclasses.replace(
+                step, shared=step.shared | dict(_joined(_once(run[0], _fields(step), x)[2]))
+            )
+            y, _, (added, _) = _once.eval_shape(run[0], _fields(primed), x)
+            if not added and y.dtype == x.dtype:
+                x, rest = _loop(run, _fields(primed), x)
+                step.shared.update(primed.shared)
                 presents += rest
-                break
-            x, present, (added, static) = _once(pending.pop(0), fields, x)
-            step.shared.update(static.filled(added))
+                continue
+        for own in run:
+            x, present, shared = _once(own, _fields(step), x)
+            step.shared.update(_joined(shared))
             presents.append(present)
-    return x, [static.filled(arrays) for arrays, static in presents]
+    return x, [_joined(present) for present in presents]
+
+
+def _fields(step: Step) -> _Split:
+    return split(vars(step) | {"shared": list(step.shared.items())})
+
+
+def _joined(parts: _Split) -> Any:
+    return parts[1].filled(parts[0])
 
 
 def _run(own: _Split, fields: _Split, x: jax.Array) -> tuple[jax.Array, _Split, _Split]:
     """Returns a block's output, its present, and what it added to `step.shared`."""
-    (block, past), step = own[1].filled(own[0]), Step(**fields[1].filled(fields[0]))
+    (block, past), step = _joined(own), Step(**_joined(fields))
     given = dict(step.shared)
     step = dataclasses.replace(step, shared=dict(given))
     x, present = block(x, step, past)

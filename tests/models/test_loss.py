@@ -17,10 +17,10 @@ from jax_nvfp4.models import _loss
 
 @pytest.mark.parametrize("family", ["llama", "gemma4"])
 def test_losses_and_gradients_are_those_of_the_logits(monkeypatch, family):
-    """Llama's later blocks run as a loop. Gemma's share keys and values, and have inputs of their own."""
+    """Llama's blocks run as a loop. Gemma's share keys and values, and have inputs of their own."""
     monkeypatch.setattr(_loss, "_CHUNK", 6)
     if family == "llama":
-        model, include = random_decoder(num_hidden_layers=3), "v_proj"
+        model, include = random_decoder(num_hidden_layers=2), "v_proj"
         nnx4.quantize_model(model, include="self_attn")
     else:
         model, include = (
