@@ -5,9 +5,10 @@ namespace nvfp4 {
 namespace {
 
 // Microseconds. Those for a row are for each row of the tile, in each warpgroup.
-constexpr double kLaunches = 4.8, kGroupTable = 1.8;
-constexpr double kChunkLatency = 0.21, kUnpack = 0.098, kMultiplyRow = 0.00236;  // For a chunk.
-constexpr double kFinish = 0.5, kStoreRow = 0.005;                               // For a tile.
+constexpr double kLaunches = 4.4, kGroupTable = 1.8;
+constexpr double kChunkLatency = 0.3, kUnpack = 0.072, kMultiplyRow = 0.00183;  // For a chunk.
+constexpr double kFinish = 0.55, kStoreRow = 0.0045;                            // For a tile.
+constexpr double kReduction = 1, kSendRow = 0.011;                              // With split-K.
 constexpr double kReadRate = 27.2e3;  // Bytes from memory, for each SM.
 
 double tile_count(const ProblemShape& shape, const Fp8Tiling& t) {
@@ -15,16 +16,16 @@ double tile_count(const ProblemShape& shape, const Fp8Tiling& t) {
 }
 
 double microseconds(const ProblemShape& shape, const Fp8Tiling& t, const Device& device) {
-  const double waves = std::ceil(tile_count(shape, t) / resident_clusters(t.split_k, device)),
-               area = t.tile_m * t.consumers();
-  const double chunk = kChunkLatency + t.consumers() * kUnpack + area * kMultiplyRow;
-  const double multiply = waves * ceil_div(ceil_div(shape.k, kChunkK), t.split_k) * chunk +
-                          (t.split_k > 1) * (1 + area * 0.004 * t.split_k);
+  const double waves = std::ceil(tile_count(shape, t) / resident_clusters(t.split_k, device));
+  const double chunk = kChunkLatency + t.consumers() * (kUnpack + t.tile_m * kMultiplyRow);
+  const double multiply = waves * ceil_div(ceil_div(shape.k, kChunkK), t.split_k) * chunk;
   const double quantize =
       double(shape.m) * shape.k * (size_of(shape.x_type) + 1) / (kReadRate * device.sm_count);
+  const double stored_rows = std::min<double>(shape.m, t.tile_m) * t.consumers() / t.split_k;
+  const double reduce = t.split_k > 1 ? kReduction + (t.split_k - 1) * stored_rows * kSendRow : 0;
   return kLaunches + (shape.groups ? kGroupTable : 0) + quantize +
-         overlapped(8, {multiply, read_microseconds(shape, device, kReadRate)}) +
-         waves * (kFinish + area * kStoreRow);
+         overlapped(8, {multiply, read_microseconds(shape, device, kReadRate)}) + reduce +
+         waves * (kFinish + stored_rows * kStoreRow);
 }
 
 #define NVFP4_SHAPE(M, N) {M, N},

@@ -30,7 +30,7 @@ class WgmmaFp8Backend(TensorCoreBackend):
         return f"tiles of {tiling['tile_m']} x {tiling['tile_n']}"
 
     def fuses(self, problem: Problem, gpu: Gpu | None) -> AbstractSet[str]:
-        return {"norm", "gather", "weights", "gated", "combine", "residual"}
+        return {"norm", "norm_offset", "gather", "weights", "gated", "combine", "residual"}
 
     def scratch(self, problem: Problem) -> list[jax.ShapeDtypeStruct]:
         """For the quantized x, and its scales."""

@@ -2,6 +2,7 @@
 
 import functools
 
+import fused_forms
 import jax
 import numpy as np
 import oracle
@@ -107,6 +108,16 @@ def test_fused_forms(forms, dtype, n):
     )
     for results, one in zip(zip(*run(operands), strict=True), expected, strict=True):
         assert_all_close(tilings, results, one)
+
+
+@pytest.mark.parametrize("forms", fused_forms.DENSE + fused_forms.RAGGED)
+def test_every_form_follows_the_specification(forms):
+    require("wgmma_fp8")
+    call = fused_forms.arguments(forms, 70, 576, 200, BF16, 4 if forms in fused_forms.RAGGED else None)
+    call |= {"quantize_x": "fp8", "preferred_element_type": F32}
+    # A normalized value that lies at a tie may round either way, which moves it by a whole step of E4M3.
+    errors = map(error, fused_forms.run(call), fused_forms.run(call | {"implementation": "xla"}))
+    assert max(errors) < 2 * FP8_TOLERANCE
 
 
 def test_given_scales_replace_the_rows_own():

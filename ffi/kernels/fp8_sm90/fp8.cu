@@ -16,6 +16,9 @@
 #include "kernels/ptx/wgmma_sm90.cuh"
 
 namespace nvfp4 {
+
+NVFP4_DEFINE_WGMMA(176, 88, "{%88, %89, %90, %91}, %92")  // No other kernel has this tile_m.
+
 namespace fp8 {
 namespace {
 

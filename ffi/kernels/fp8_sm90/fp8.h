@@ -65,7 +65,7 @@ struct Fp8Tiling {
   TILE(64, 128)  TILE(64, 192)  \
   TILE(96, 128)                 \
   TILE(128, 128) TILE(128, 192) \
-  TILE(192, 128)                \
+  TILE(176, 128)                \
   TILE(256, 128)
 // clang-format on
 

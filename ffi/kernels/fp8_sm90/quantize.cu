@@ -21,7 +21,7 @@ struct QuantizeParameters {
   const int32_t* gather;
   int32_t x_rows, k;
   OptionalOperand gain;
-  float epsilon;
+  float epsilon, offset;
   Fp8Rows result;
 };
 
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kMaxThreads) nvfp4_fp8_quantize(const Quantize
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         float& value = values[i / 4][i % 4];
-        value = static_cast<T>(value * inverse_rms * (p.gain.data ? gain[i / 4][i % 4] : 1));
+        value = static_cast<T>(value * inverse_rms * (p.gain.data ? gain[i / 4][i % 4] + p.offset : 1));
       }
     }
   };
@@ -137,8 +137,8 @@ cudaError_t load_fp8_quantize() { return load_listed_kernels(); }
 cudaError_t launch_fp8_quantize(const MatmulProblem& problem, Fp8Rows x, cudaStream_t stream) {
   using namespace fp8;
   const Fusion& f = problem.fusion;
-  const QuantizeParameters p = {problem.x,   f.gather,       f.x_rows, int32_t(problem.k),
-                                f.norm_gain, f.norm_epsilon, x};
+  const QuantizeParameters p = {problem.x,   f.gather,       f.x_rows,      int32_t(problem.k),
+                                f.norm_gain, f.norm_epsilon, f.norm_offset, x};
   const int vectors = problem.k / 16;
   const int threads = ceil_div(ceil_div(vectors, ceil_div(vectors, kMaxThreads)), 32) * 32;
   const bool keeps = vectors <= kMaxThreads && is_aligned(problem.x, 16) && is_aligned(f.norm_gain.data, 16);

@@ -16,15 +16,19 @@ __device__ __forceinline__ RowRange reduce_cluster(const Parameters& p, uint32_t
   const uint32_t thread = fresh_thread_index(), first = shared + kStages + thread * 16,
                  barrier = shared + kReductionBarrier;
   const int each = p.fragments_each, begin = cluster_rank() * each * 8, size = min(rows - begin, each * 8);
-  if (thread == 0 && size > 0) barrier_expect(barrier, p.split_k * ceil_div(size, 8) * kFragmentBytes);
+  if (thread == 0 && size > 0) barrier_expect(barrier, (p.split_k - 1) * ceil_div(size, 8) * kFragmentBytes);
   cluster_arrive();
   cluster_wait();
 #pragma unroll
   for (int i = 0, rank = 0, place = 0; i < kFragments; ++i) {
     if (8 * i >= rows) break;
-    const uint32_t to = map_to_rank(first + (cluster_rank() * each + place) * kFragmentBytes, rank);
-    store_async(to, float4{sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]},
-                map_to_rank(barrier, rank));
+    const uint32_t to = first + (cluster_rank() * each + place) * kFragmentBytes;
+    const float4 fragment = {sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]};
+    if (rank == cluster_rank()) {  // `store_async` would take the slow way between SMs even then.
+      shared_at<float4>(to) = fragment;
+    } else {
+      store_async(map_to_rank(to, rank), fragment, map_to_rank(barrier, rank));
+    }
     if (++place == each) place = 0, ++rank;
   }
   if (size <= 0) return {};

@@ -60,6 +60,7 @@ class TileStore {
 
   // The lane's results for these eight m: two of the first half, then two of the second.
   __device__ __forceinline__ void scale(const Sums& sums, int m, float* results) const {
+    if (m >= Traits::kTileM) return;  // The last slab may be half.
     float2 row;  // Spelled out, so that the compiler does not load all rows' scales at once.
     asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
                  : "=f"(row.x), "=f"(row.y)
@@ -111,7 +112,7 @@ class TileStore {
       constexpr int kParts = Traits::kTileM < kSlabM ? 1 : 2;  // Of 16 m.
       const uint32_t side = slab % 2 * kSlabM * 128;
       if (slab * kSlabM >= rows_) break;
-      float results[kParts][8];
+      float results[kParts][8] = {};
 #pragma unroll
       for (int i = 0; i < 2 * kParts; ++i) scale(sums, slab * kSlabM + 8 * i, results[i / 2] + i % 2 * 4);
       if (adds) {
@@ -165,10 +166,9 @@ class TileStore {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {  // Registers have no run-time index.
         if (slab * kSlabM != first) continue;
-        float results[kSlabM / 2];
+        float results[kSlabM / 2] = {};
 #pragma unroll
-        for (int m = 0; m < kSlabM && m < Traits::kTileM; m += 8)
-          scale(sums, slab * kSlabM + m, results + m / 2);
+        for (int m = 0; m < kSlabM; m += 8) scale(sums, slab * kSlabM + m, results + m / 2);
 #pragma unroll
         for (int i = 0; i < kSlabM / 2 && i < Traits::kAccumulators; ++i) {
           asm volatile(
