@@ -33,6 +33,7 @@ class ProblemShape:
         groups: int,
         ragged: bool,
         float32: bool,
+        float16: bool = False,
         norm: bool = False,
         gated: bool = False,
         residual: bool = False,

@@ -37,7 +37,9 @@ def arguments(forms, m, k, n, dtype=F32, groups=None):
     """Those of a call with these forms, on the host. With `groups`, it is one of `ragged_dot`."""
     forms, rng, stack = forms.split(), np.random.default_rng(m), [groups] if groups else []
     gated = next((name for name in ACTIVATIONS if name in forms), None)
-    widths = [n, n // 2 + 8, 24] if "three" in forms else [n, n] if "pair" in forms else [n]
+    widths = (
+        [n, n // 2 + 8, 32 if n % 16 == 0 else 24] if "three" in forms else [n, n] if "pair" in forms else [n]
+    )
     w = tuple(random_weight(*stack, k, n * (1 + ("joined" in forms)), seed=i) for i, n in enumerate(widths))
     tokens = m // 2 + 1
     x = normal(tokens if "gather" in forms else m, k) * rng.uniform(0.5, 2, (1, k))

@@ -123,9 +123,10 @@ def fused_mma():
             ("three norm offset bias", 1, BF16, None),
             ("pair gelu norm residual", 13, F16, None),
             ("gather joined silu norm", 21, BF16, 5),
+            ("gather pair silu norm", 3, BF16, 140),
             ("combine residual", 7, BF16, 40),
         ):
-            call = fused_forms.arguments(forms, m, 1056, 75, dtype, groups)
+            call = fused_forms.arguments(forms, m, 1056, 75 if m > 8 else 80, dtype, groups)
             for tiling, results in run_fused("mma", call, one_of_each_kind):
                 assert fused_forms.worst_error(results, call) < fused_forms.allowed(call), tiling
                 print("mma", forms, tiling, flush=True)

@@ -14,7 +14,15 @@ from jax_nvfp4._primitive.devices import default_gpu
 # every split is uneven. At 2112 and 6464, TMA cannot load the scales. The latter has chunks enough for every
 # split of the tiles whose warpgroups interleave.
 SHAPES = {
-    "mma": [(1, 8480, 1000), (2, 4128, 211), (3, 2304, 211), (7, 96, 4500), (13, 4128, 333), (50, 1056, 520)],
+    "mma": [
+        (1, 8480, 1000),
+        (1, 4128, 2128),
+        (2, 4128, 211),
+        (3, 2304, 211),
+        (7, 96, 4500),
+        (13, 4128, 333),
+        (50, 1056, 520),
+    ],
     "wgmma": [(13, 2304, 200), (37, 6464, 72), (150, 2112, 333), (270, 2304, 136), (700, 64, 520)],
 }
 

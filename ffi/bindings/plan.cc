@@ -36,17 +36,18 @@ const Binding kBinding([](nb::module_& module) {
       .def(
           "__init__",
           [](ProblemShape* shape, int64_t m, int64_t n, int64_t k, int64_t groups, bool ragged, bool float32,
-             bool norm, bool gated, bool residual, bool gather, const std::vector<int64_t>& result_n,
-             int64_t combined_tokens, int64_t combined_terms) {
+             bool float16, bool norm, bool gated, bool residual, bool gather,
+             const std::vector<int64_t>& result_n, int64_t combined_tokens, int64_t combined_terms) {
             if (result_n.size() > kMaxWeights) throw nb::value_error("a kernel takes three weights at most");
-            new (shape) ProblemShape{m, n, k, groups, ragged, float32 ? DType::kF32 : DType::kBF16};
+            new (shape) ProblemShape{
+                m, n, k, groups, ragged, float32 ? DType::kF32 : float16 ? DType::kF16 : DType::kBF16};
             shape->forms = norm * kNorm | (result_n.size() > 1) * kSeveralResults | gated * kGated |
                            gather * kGather | (combined_tokens ? kCombine : residual * kResidual);
             if (result_n.size() > 1) std::copy(result_n.begin(), result_n.end(), shape->result_n.begin());
             shape->combined_tokens = combined_tokens, shape->combined_terms = combined_terms;
           },
-          "m"_a, "n"_a, "k"_a, "groups"_a, "ragged"_a, "float32"_a, "norm"_a = false, "gated"_a = false,
-          "residual"_a = false, "gather"_a = false, "result_n"_a = std::vector<int64_t>(),
+          "m"_a, "n"_a, "k"_a, "groups"_a, "ragged"_a, "float32"_a, "float16"_a = false, "norm"_a = false,
+          "gated"_a = false, "residual"_a = false, "gather"_a = false, "result_n"_a = std::vector<int64_t>(),
           "combined_tokens"_a = 0, "combined_terms"_a = 0);
   nb::class_<Device>(module, "Device")
       .def(

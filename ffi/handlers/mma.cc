@@ -10,12 +10,12 @@ ffi::Error run(const MatmulProblem& problem, const ffi::Dictionary& attributes, 
                cudaStream_t stream) {
   MmaTiling tiling;
   NVFP4_RETURN_IF_ERROR(parse_tiling_for("mma", problem, attributes, device, &tiling));
+  if (tiling.terms) return cuda_status("mma", launch_mma_row(problem, tiling, stream));
   NVFP4_RETURN_IF_ERROR(cuda_status("mma", launch_mma(problem, tiling, stream)));
-  if (tiling.terms) return ffi::Error::Success();
   return cuda_status("the weighted sum", launch_combine(problem, stream));
 }
 
-NVFP4_FUSED_MATMUL_HANDLER(mma, run, kEveryForm, load_mma, load_combine);
+NVFP4_FUSED_MATMUL_HANDLER(mma, run, kEveryForm, load_mma, load_mma_row, load_combine);
 
 }  // namespace
 }  // namespace nvfp4

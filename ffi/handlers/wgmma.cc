@@ -20,7 +20,7 @@ ffi::Error run(const MatmulProblem& problem, const ffi::Dictionary& attributes, 
   // They can also change from one run of a CUDA graph to the next. Updating a graph's node replaces its
   // kernel and grid, but silently keeps its cluster size. So mma must run in clusters of wgmma's size.
   for (const auto& [fallback, microseconds] : candidates<MmaTiling>(shape_of(problem), device)) {
-    if (fallback.split_k > 1) continue;
+    if (fallback.split_k > 1 || fallback.terms) continue;
     return cuda_status("mma", launch_mma_in_clusters(problem, fallback, tiling.split_k, stream));
   }
   return cannot_run("wgmma", "its operands are not aligned, and no tiling of mma fits");

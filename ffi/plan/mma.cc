@@ -5,11 +5,10 @@ namespace nvfp4 {
 namespace {
 
 constexpr int kTileN = MmaTiling::kTileN;
-constexpr int kReservedBytes = 1024;     // Of shared memory, which CUDA keeps for each block.
-constexpr int kMostOwnedRows = 1 << 20;  // The sizes of all groups then add up in 32 bits.
+constexpr int kReservedBytes = 1024;  // Of shared memory, which CUDA keeps for each block.
 
 // Microseconds. A step is one warp's shape on one chunk of one tile.
-constexpr double kLaunch = 2.12;
+constexpr double kLaunch = 2.12, kRowLaunch = 1.5;
 constexpr double kBlockWarp = 0.005;  // A block waits for its slowest warp.
 constexpr double kGroupTable = 2.5, kFindRow = 1.0;
 constexpr double kUnpackStep = 0.207;     // Of a quarter of an SM.
@@ -84,14 +83,17 @@ double microseconds(const ProblemShape& shape, const MmaTiling& t, const Device&
   const double cache =
       device.shared_memory + kReservedBytes - resident * (shared_bytes(shape, t) + kReservedBytes);
   const double starved = std::max(0.0, 1 - cache / kCacheWanted) * resident * t.warps / 16;
-  const double main_loop = overlapped(4, {issue, latency, read_microseconds(shape, device, kReadRate)});
+  ProblemShape read = shape;  // Single rows each read their own matrix.
+  if (t.terms && shape.groups)
+    read.ragged = false, read.groups = m_count * std::max<int64_t>(shape.combined_terms, 1);
+  const double main_loop = overlapped(4, {issue, latency, read_microseconds(read, device, kReadRate)});
 
   const double rows = (t.terms ? 1 : std::min<double>(t.tile_m, shape.m / m_count)) * terms;
   const double x_chunks = blocks * passes * own_chunks * std::min<double>(n_warps, tiles);
-  return kLaunch + t.warps * kBlockWarp +
-         (grouped   ? kGroupTable
-          : t.terms ? kFindRow
-                    : 0) +
+  return (t.terms ? kRowLaunch : kLaunch) + t.warps * kBlockWarp +
+         (grouped        ? kGroupTable
+          : shape.groups ? kFindRow
+                         : 0) +
          main_loop * (1 + kSlowdownWithoutCache * starved) + x_chunks * rows * kLoadChunkRow +
          blocks * tiles * t.tile_m * kStoreRow + (k_iterations - 1) * passes * kNextIteration +
          (passes - 1) * kBetweenPasses / blocks + (t.split_k - 1) * kClusterReduction +
@@ -117,6 +119,22 @@ MmaTiling completed(const ProblemShape& shape, MmaTiling t, int blocks, const De
 
 bool is_power_of_two(int value) { return value > 0 && !(value & (value - 1)); }
 
+// Why the kernel for single rows cannot run this tiling, or "".
+std::string row_obstacle(const ProblemShape& shape, const MmaTiling& t) {
+  // Rows are the grid's second dimension. So few also let the sizes of all groups add up in 32 bits.
+  if (std::max(shape.m, shape.combined_tokens) > (shape.groups ? 65535 : 1))
+    return "there are too many rows for a block each";
+  if (shape.x_type == DType::kF32 || (shape.x_type == DType::kF16 && shape.forms & kNorm))
+    return "a single row must be bfloat16, or float16 with no norm";
+  if (shape.n_tiles(kTileN) * kTileN != shape.n) return "a single row needs whole tiles";
+  if (t.k_warps < 4) return "a single row needs four warps along K";
+  const bool sums = shape.forms == kCombine && is_power_of_two(t.terms) && shape.combined_terms <= t.terms &&
+                    t.terms <= t.k_warps;
+  if (shape.forms & kCombine ? !sums : t.terms != 1)
+    return "it sums terms itself only with a warp for each, and no other form";
+  return "";
+}
+
 }  // namespace
 
 template <>
@@ -127,29 +145,23 @@ std::string shape_obstacle<MmaTiling>(const ProblemShape& shape) {
 std::string obstacle(const ProblemShape& shape, const MmaTiling& t, const Device& device) {
   if (auto cause = shape_obstacle<MmaTiling>(shape); !cause.empty()) return cause;
   if (device.capability < 80) return "it needs compute capability 8.0 or higher";
-  if (!is_power_of_two(t.tile_m) || t.tile_m < 2 || t.tile_m > MmaTiling::max_tile_m(shape.x_type)) {
+  if (!is_power_of_two(t.tile_m) || (t.tile_m == 1) != (t.terms != 0) ||
+      t.tile_m > MmaTiling::max_tile_m(shape.x_type)) {
     return "no kernel takes that tile_m";
   }
   if (!is_power_of_two(t.warps) || !is_power_of_two(t.k_warps) || t.k_warps > t.warps ||
       t.warps > MmaTiling::resident_warps(t.tile_m, shape.x_type)) {
     return "no block has those warps";
   }
-  if (t.terms && !(shape.groups && shape.m <= kMostOwnedRows && t.tile_m == 2 && is_power_of_two(t.terms))) {
-    return "a block owns a row only in a grouped product of few rows, with a tile_m of 2";
-  }
-  const bool sums = shape.forms == kCombine && shape.combined_terms <= t.terms && t.terms <= t.k_warps;
-  if (t.terms && (shape.forms & kCombine ? !sums : t.terms != 1)) {
-    return "it sums terms itself only with a warp for each, and no other form";
-  }
-  if (t.pass_tiles < 1 || t.pass_tiles > t.max_pass_tiles())
-    return "a pass must have from one tile to one n a thread";
+  if (auto cause = t.terms ? row_obstacle(shape, t) : ""; !cause.empty()) return cause;
+  if (t.pass_tiles < 1 || t.pass_tiles > t.max_pass_tiles()) return "a pass has no tile, or too many";
   if (t.clusters < results(shape) || t.clusters > 65535 ||
       (!is_grouped(shape, t) && t.clusters > n_tiles(shape))) {
     return "every cluster must have a tile, and every result a cluster";
   }
   const bool one_pass = !is_grouped(shape, t) && most_tiles(shape, t) <= t.pass_tiles;
   if (t.terms && !one_pass) return "a block that owns a row takes one pass";
-  if (t.split_k != 1 && !(t.split_k == 2 && device.capability == 90 && one_pass && !shape.groups)) {
+  if (t.split_k != 1 && !(t.split_k == 2 && device.capability == 90 && one_pass && !t.terms)) {
     return "K is split over two blocks at most, on SM90, in one pass";
   }
   return shared_bytes(shape, t) > device.shared_memory ? "it needs more shared memory" : "";
@@ -177,11 +189,14 @@ std::vector<Candidate<MmaTiling>> candidates<MmaTiling>(const ProblemShape& shap
         for (int split_k = 1; split_k <= 2 && k_warps * split_k < 2 * chunks; ++split_k) {
           add({tile_m, warps, k_warps, 0, split_k, 0, 0});
         }
-        if (tile_m > 2 || !shape.groups || shape.combined_terms > k_warps) continue;
-        int terms = 1;
-        while (terms < shape.combined_terms) terms *= 2;
-        if (k_warps / terms < 2 * chunks) add({tile_m, warps, k_warps, 0, 1, 0, terms});
       }
+    }
+  }
+  int terms = 1;
+  while (terms < std::min<int64_t>(shape.combined_terms, 32)) terms *= 2;
+  for (int warps = 16; warps >= 4; warps /= 2) {
+    for (int k_warps = std::max(terms, 4); k_warps <= warps; k_warps *= 2) {
+      if (k_warps == 4 || k_warps / terms < 2 * chunks) add({1, warps, k_warps, 0, 1, 0, terms});
     }
   }
   return fastest_first(std::move(found));

@@ -21,7 +21,8 @@ class MmaBackend(TensorCoreBackend):
 
     def describe(self, tiling: Mapping[str, int]) -> str:
         k_warps = tiling["k_warps"] * tiling["split_k"]
-        return f"{tiling['tile_m']} rows of x at a time, K split over {k_warps} warps"
+        rows = "one row" if tiling["terms"] else f"{tiling['tile_m']} rows"
+        return f"{rows} of x at a time, K split over {k_warps} warps"
 
 
 BACKEND = MmaBackend()

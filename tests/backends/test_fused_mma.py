@@ -19,14 +19,13 @@ def all_and_with_few_clusters(kernel, tilings):
     return tilings + with_few_clusters(kernel, tilings, clusters=3)
 
 
-def check_every_tiling(call):
-    """Also element by element, so that no stray one hides in an average. Returns the tilings."""
-    expected, found = fused_forms.expected(**call), run_fused("mma", call, all_and_with_few_clusters)
+def check_every_tiling(call, choose=all_and_with_few_clusters):
+    """Also element by element, so that no stray one hides in an average."""
+    expected, found = fused_forms.expected(**call), run_fused("mma", call, choose)
     for tiling, results in found:
         for y, wanted in zip(results, expected, strict=True):
             assert error(y, wanted) < allowed(call), tiling
             assert np.abs(f64(y) - wanted).max() < 4 * allowed(call) * np.abs(wanted).max(), tiling
-    return [tiling for tiling, _ in found]
 
 
 @pytest.mark.parametrize("forms", DENSE)
@@ -52,15 +51,39 @@ def test_dense(forms, m, k, n, dtype):
     ids=str,
 )
 def test_ragged(forms, m, groups, k, n, dtype):
-    tilings = check_every_tiling(arguments(forms, m, k, n, dtype, groups))
-    assert any(tiling["terms"] for tiling in tilings) == ("combine" not in forms or "gather" not in forms)
+    check_every_tiling(arguments(forms, m, k, n, dtype, groups))
+
+
+def single_rows(kernel, tilings):
+    chosen = [tiling for tiling in tilings if tiling["terms"]]
+    assert chosen
+    return chosen + [
+        t | {"clusters": 3, "pass_tiles": 32} for t in chosen if t["warps"] == 16 and t["terms"] == 1
+    ]
+
+
+@pytest.mark.parametrize("forms", DENSE)
+@pytest.mark.parametrize(("k", "n"), [(4384, 208), (96, 432)])
+def test_a_block_for_one_dense_row(forms, k, n):
+    check_every_tiling(arguments(forms, 1, k, n, BF16), single_rows)
+
+
+@pytest.mark.parametrize(
+    "forms", [forms for forms in RAGGED if not {"gather", "combine"} <= {*forms.split()}]
+)
+@pytest.mark.parametrize(("m", "groups", "k", "n"), [(8, 300, 800, 208), (21, 3, 2336, 48)])
+def test_a_block_for_each_ragged_row(forms, m, groups, k, n):
+    check_every_tiling(
+        arguments(forms, m, k, n, BF16 if m == 8 or "norm" in forms else F16, groups), single_rows
+    )
 
 
 @pytest.mark.parametrize(
     ("dtype", "gain_dtype"), [(BF16, F32), (BF16, F16), (F16, BF16), (F32, BF16)], ids=str
 )
-def test_a_gain_and_a_residual_of_another_dtype(dtype, gain_dtype):
-    call = arguments("norm residual", 5, 800, 72, gain_dtype)
+@pytest.mark.parametrize("m", [1, 5])
+def test_a_gain_and_a_residual_of_another_dtype(m, dtype, gain_dtype):
+    call = arguments("norm residual", m, 800, 80, gain_dtype)
     check_every_tiling(call | {"x": call["x"].astype(dtype)})
 
 
@@ -74,11 +97,18 @@ def test_every_form_is_fused():
         assert nvfp4.explain(**call, implementation="mma").fused == forms
 
 
-@pytest.mark.parametrize("forms", ["pair silu norm residual", "gather pair gelu norm", "combine residual"])
-def test_unaligned_operands_give_the_same_bits(forms):
+@pytest.mark.parametrize(
+    ("forms", "m", "groups"),
+    [
+        ("pair silu norm residual", 4, 0),
+        ("pair silu norm residual", 1, 0),
+        ("gather pair gelu norm", 64, 64),
+        ("combine residual", 126, 64),
+    ],
+)
+def test_unaligned_operands_give_the_same_bits(forms, m, groups):
     require("mma")
-    ragged = "gather" in forms or "combine" in forms
-    call = arguments(forms, 64 if "gather" in forms else 126 if ragged else 4, 256, 64, BF16, 64 * ragged)
+    call = arguments(forms, m, 256, 128, BF16, groups)
     function, arrays = fused_forms.function_of(call | {"implementation": "mma"})
     found = run_at_offsets(function, (arrays,), lambda count: [(0,) * count, (1,) * count])
     aligned, unaligned = found.values()

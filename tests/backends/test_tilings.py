@@ -88,6 +88,7 @@ VALID = {
         ("gemv", {"tile_m": 3}, "that tile_m"),
         ("mma", {"tile_m": 3}, "that tile_m"),
         ("mma", {"tile_m": 32, "warps": 16, "k_warps": 16}, "warps"),
+        ("mma", {"tile_m": 1, "terms": 1}, "too many rows"),
         ("mma", {"clusters": 99}, "every cluster"),
         ("mma", {"split_k": 2}, "one pass"),
         ("mma", {"tile_m": 32, "pass_tiles": 16}, "shared memory"),

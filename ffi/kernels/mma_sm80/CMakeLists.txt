@@ -1,1 +1,1 @@
-nvfp4_add_family(mma FROM 80 KERNELS mma.cu combine.cu HOST handlers/mma.cc)
+nvfp4_add_family(mma FROM 80 KERNELS mma.cu row.cu combine.cu HOST handlers/mma.cc)

@@ -16,7 +16,7 @@
 // launch's dimensions spare the kernel its divisions, and the first loads are issued before anything else:
 //
 //   threadIdx   lane, warp along K, warp along N
-//   blockIdx    rank in the cluster (and the tile of M if dense, or the row that the block owns), cluster
+//   blockIdx    rank in the cluster (and the tile of M if dense), cluster
 //
 // Where an operand is not aligned, another form of the kernel loads it in narrower pieces. It does the same
 // arithmetic, and so gives the same bits.
@@ -37,23 +37,15 @@ class Mainloop {
  public:
   __device__ Mainloop(const Parameters& p, uint32_t shared) : p_(p), shared_(shared) {}
 
-  // Issues the first loads, x before the weights, because they complete in order, unless x has to wait for
-  // its indices. A warp with no tile or no chunk of its own loads nothing.
+  // Issues the first loads, x before the weights, because they complete in order. A warp with no tile or no
+  // chunk of its own loads nothing.
   __device__ __forceinline__ void prologue(const Pass& pass) {
-    const uint32_t k = threadIdx.z * kTileN < pass.n_size ? first_k(pass) : p_.k;
-    if constexpr (C::kGathers) {
-      x_row_ = pass.m.begin + threadIdx.x;
-      if (gathers() && threadIdx.x < pass.m.size)
-        x_row_ = load_global<int32_t, C::kAligned>(p_.problem.fusion.gather + x_row_);
-    }
-    if (!gathers() && k < p_.k) copy_x(pass, k);
+    const uint32_t k = threadIdx.z * kTileN < pass.n_size ? first_k() : p_.k;
+    if (C::kGathers && pass.m.begin + pass.m.size > window_ + 32) move_window(pass.m.begin);
+    if (k < p_.k) copy_x(pass, k);
     cursor_.start(p_, pass.m.group, pass.n_begin + threadIdx.z * kTileN, k);
     weights_ = {};
     if (C::kAligned) cursor_.load(p_, weights_);
-    if (gathers() && k < p_.k) {
-      x_row_ = min(max(x_row_, 0), p_.problem.fusion.x_rows - 1);
-      copy_x(pass, k);
-    }
   }
 
   // Fills the warp's partials. With no chunk of its own, they are zeros.
@@ -73,7 +65,7 @@ class Mainloop {
     };
     Norm<C> norm(p_, shared_);
     norm.clear();
-    uint32_t k = first_k(pass);
+    uint32_t k = first_k();
     if (k >= p_.k) {
 #pragma unroll 1
       for (uint32_t partial = first_partial; partial < partials_end; partial += partial_stride)
@@ -117,16 +109,21 @@ class Mainloop {
   }
 
  private:
-  __device__ bool gathers() const { return p_.is<C>(Work::kGrouped) && p_.has<C>(kGather); }
-  __device__ uint32_t first_k(const Pass& pass) const {
-    if (p_.owns_row<C>()) return pass.m.size ? threadIdx.y * kChunkK & p_.block_k - 1 : p_.k;
+  __device__ __forceinline__ void move_window(int first) {
+    window_ = first, x_row_ = min(first + threadIdx.x, p_.m - 1);
+    if (!p_.has<C>(kGather)) return;
+    const Fusion& fusion = p_.problem.fusion;
+    x_row_ = min(max(load_global<int32_t, C::kAligned>(fusion.gather + x_row_), 0), fusion.x_rows - 1);
+  }
+  __device__ uint32_t first_k() const {
     return (blockIdx.x & p_.splits_k) * p_.block_k + threadIdx.y * kChunkK;
   }
   __device__ uint32_t x_buffer() const {
     return shared_ + (threadIdx.z * blockDim.y + threadIdx.y) * p_.tile_m * Chunk::kRowBytes;
   }
   __device__ __forceinline__ void copy_x(const Pass& pass, uint32_t k) const {
-    Chunk::copy(x_buffer(), p_, pass.m, x_row_, k);
+    Chunk::copy(x_buffer(), p_, pass.m,
+                C::kGathers ? __shfl_down_sync(kAllLanes, x_row_, pass.m.begin - window_) : 0, k);
     Norm<C>(p_, shared_).copy_gain(k);
     commit_copies();
   }
@@ -135,7 +132,9 @@ class Mainloop {
   const uint32_t shared_;
   WeightCursor<C> cursor_;
   WeightChunk weights_;
-  int x_row_ = 0;  // For a gather: the row of x that the tile's row `lane` reads.
+  // Lane i has the row of x for the product's row window_ + i. Tiles of M come in order, so one load of a
+  // gather's indices serves several.
+  int window_ = -32, x_row_ = 0;
 };
 
 template <class C>
@@ -148,19 +147,22 @@ __global__ void __launch_bounds__(kMaxThreads<C>, 1) nvfp4_mma(const __grid_cons
   extern __shared__ __align__(128) uint8_t memory[];
   const uint32_t shared = shared_address(memory);
   // The blocks that launch_mma_in_clusters adds have no tile.
-  if (!C::kAligned && p.is<C>(Work::kDense) && (blockIdx.x >> p.splits_k) * p.tile_m >= p.m) return;
+  if (!C::kAligned && !p.is_grouped<C>() && (blockIdx.x >> p.splits_k) * p.tile_m >= p.m) return;
   Scheduler<C> scheduler(p, reinterpret_cast<uint2*>(memory + p.group_table));
-  if (p.is<C>(Work::kGrouped) && scheduler.done()) return;
+  if (p.is_grouped<C>() && scheduler.done()) return;
 
   Mainloop<C> mainloop(p, shared);
   Reduction<C> reduction(p, shared);
   Pass pass = scheduler.next();
   mainloop.prologue(pass);
   reduction.set_up_cluster();
+#if __CUDA_ARCH__ >= 900
+  if (C::kGathers) start_next_kernel();  // That of a weighted sum.
+#endif
   while (true) {
     reduction.load_operands(pass);
     mainloop.run(pass);
-    reduction.share_operands(pass);
+    commit_copies(), wait_copies<0>();
     const Pass finished = pass;
     const bool done = C::kOnePass || scheduler.done();
     if (!done) mainloop.prologue(pass = scheduler.next());
@@ -172,10 +174,7 @@ __global__ void __launch_bounds__(kMaxThreads<C>, 1) nvfp4_mma(const __grid_cons
 }
 
 inline LaunchShape launch_shape(const MatmulProblem& problem, const MmaTiling& tiling) {
-  const unsigned m_tiles = !problem.groups                   ? ceil_div(problem.m, tiling.tile_m)
-                           : !tiling.terms                   ? 1
-                           : problem.fusion.forms & kCombine ? problem.fusion.combine.tokens
-                                                             : problem.m;
+  const unsigned m_tiles = problem.groups ? 1 : ceil_div(problem.m, tiling.tile_m);
   return {dim3(m_tiles * tiling.split_k, tiling.clusters),
           dim3(32, tiling.k_warps, tiling.warps / tiling.k_warps),
           tiling.shared_bytes(problem.x_type, problem.groups, problem.fusion.forms), tiling.split_k};

@@ -12,16 +12,13 @@
 namespace nvfp4 {
 
 struct MmaTiling {
-  int tile_m;      // Rows of x that share one reading of the weight: 2, 4, 8, 16 or 32.
+  int tile_m;      // Rows of x that share one reading of the weight: 2, 4, 8, 16 or 32, or 1 for row.cuh.
   int warps;       // In a block.
   int k_warps;     // How many of them split K; a power of two. The rest split the pass's tiles along N.
   int pass_tiles;  // Tiles along N between two reductions.
   int split_k;     // Blocks in a cluster, which split K further: 1, or 2 on SM90 with one pass and no groups.
   int clusters;    // That share out N. A dense product has this many for each tile of M.
-  // If not 0, a block owns a row of a grouped result, and finds its matrix without a table of tiles. With a
-  // weighted sum it computes that too, and k_warps split into this many of the row's terms. Otherwise it
-  // is 1.
-  int terms;
+  int terms;       // 0, unless tile_m is 1. Then k_warps split into this many terms of a weighted sum, or 1.
 
   template <class Visit>
   void for_each_field(Visit visit) {
@@ -54,12 +51,20 @@ struct MmaTiling {
     return forms & kNorm ? (k_warps + 2) * tile_m * sizeof(float) : 0;
   }
   constexpr int shared_bytes(DType x_type, int groups, Forms forms) const {
+    if (terms) return row_shared_bytes();
     return x_bytes(x_type) + warp_partial_bytes() + block_partial_bytes() + column_bytes() + kBarrierBytes +
            gain_bytes(forms) + square_bytes(forms) + group_table_bytes(groups);
   }
 
-  // Each weight row of a pass needs a thread to load its scale, and with terms one in every warp along K.
-  constexpr int max_pass_tiles() const { return 2 * warps / (terms ? k_warps : 1); }
+  // For single rows it holds each warp's chunk of x and of the gain, and then lines of one sum for each warp
+  // along K: first the squares of x, then each weight row's products. A line is padded, so that reading it
+  // has no bank conflict.
+  static constexpr int kRowXBytes = 2 * kChunkK + kGainBytes, kSquares = 16 * kRowXBytes, kLineBytes = 80;
+  constexpr int row_shared_bytes() const { return kSquares + (1 + pass_tiles * kTileN) * kLineBytes; }
+
+  // A single row's kernel needs a thread for each weight row. Otherwise a warp should get enough tiles to pay
+  // for its chunk of x.
+  constexpr int max_pass_tiles() const { return std::max(2 * warps, terms ? 0 : 8 * warps / k_warps); }
   constexpr int pass_partials() const { return pass_tiles * tile_m / 2; }
 };
 
@@ -85,15 +90,19 @@ inline ResultTiles share_clusters(const ResultTiles& tiles, uint32_t clusters) {
 }
 
 cudaError_t load_mma();
+cudaError_t load_mma_row();
 
-// The tiling must be one that the planner accepts for the problem. Operands may lie at any address. Unless
-// the tiling has terms, a weighted sum is left to launch_combine.
+// The tiling must be one that the planner accepts for the problem. Operands may lie at any address.
+
+// For a tiling without terms. It leaves a weighted sum to launch_combine.
 cudaError_t launch_mma(const MatmulProblem& problem, const MmaTiling& tiling, cudaStream_t stream);
 
-// The same in clusters of a given size, which it does not use, to stand in for a kernel that has them. The
-// tiling must not split K over blocks, and a product with groups takes only clusters of one. It always leaves
-// a weighted sum to launch_combine.
-cudaError_t launch_mma_in_clusters(const MatmulProblem& problem, MmaTiling tiling, int cluster_blocks,
+// For a tiling with terms. It does the weighted sum, which takes no bias.
+cudaError_t launch_mma_row(const MatmulProblem& problem, const MmaTiling& tiling, cudaStream_t stream);
+
+// launch_mma in clusters of a given size, which it does not use, to stand in for a kernel that has them. The
+// tiling must not split K over blocks, and a product with groups takes only clusters of one.
+cudaError_t launch_mma_in_clusters(const MatmulProblem& problem, const MmaTiling& tiling, int cluster_blocks,
                                    cudaStream_t stream);
 
 }  // namespace nvfp4

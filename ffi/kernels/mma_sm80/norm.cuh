@@ -22,13 +22,28 @@ __device__ __forceinline__ void copy_vector(uint32_t to, const void* from, bool 
   }
 }
 
+constexpr int kPlaneBytes = MmaTiling::kGainBytes / 2;
+
+// Reads 8 values of a gain, and adds the offset. Of float32, two planes have four each.
+__device__ __forceinline__ void read_gain(uint32_t slot, DType type, float offset, float (&gain)[8]) {
+  if (type == DType::kF32) {
+    const float4 planes[2] = {shared_at<float4>(slot), shared_at<float4>(slot + kPlaneBytes)};
+    memcpy(gain, planes, sizeof gain);
+  } else if (type == DType::kF16) {
+    elements::load_aligned(&shared_at<__half>(slot), gain);
+  } else {
+    elements::load_aligned(&shared_at<__nv_bfloat16>(slot), gain);
+  }
+#pragma unroll
+  for (float& value : gain) value += offset;
+}
+
 // The sums of squares lie in shared memory as float2 [pair of m][warp along K], and then, for split-K, as
 // [pair of m][block].
 template <class C>
 class Norm {
   using X = typename C::X;
   static constexpr bool kFloat16 = std::is_same_v<X, __half>;
-  static constexpr int kPlaneBytes = MmaTiling::kGainBytes / 2;
 
  public:
   using Vectors = uint4[8][C::kFragments][1];  // A lane's part of a chunk, in runs of 8 k.
@@ -40,7 +55,7 @@ class Norm {
 
   // Copies the gain of the chunk at `first_k`, 8 values a lane. Of float32, each plane gets four.
   __device__ __forceinline__ void copy_gain(uint32_t first_k) const {
-    if (!C::kEveryForm || !p_.gain.data) return;
+    if (!C::kFused || !p_.gain.data) return;
     const uint32_t k = first_k + threadIdx.x * 8, planes = size_of(p_.gain.type) / 2;
     const char* const from = static_cast<const char*>(p_.gain.data) + uint64_t{k} * planes * 2;
     copy_vector<C::kAligned>(gain_slot(threadIdx.x), from, k < p_.k);
@@ -71,7 +86,7 @@ class Norm {
     if (!p_.gain.data) return;
     if (p_.gain.type == DType::kBF16 && !p_.has<C>(kNormOffset)) return times_gain<1>(x);
     float gain[8];
-    read_gain(gain);
+    read_own_gain(gain);
     elements::store_aligned(&shared_at<X>(gain_slot(threadIdx.x)), gain);
 #pragma unroll
     for (float& value : gain) value -= float(X(value));
@@ -86,7 +101,7 @@ class Norm {
     if (!p_.has<C>(kNorm)) return;
     constexpr int kVectors = sizeof(X) / 2, kValues = 8 / kVectors;
     float gain[8] = {1, 1, 1, 1, 1, 1, 1, 1}, unit = 1;  // Lane m has the unit of row m.
-    if (p_.gain.data) read_gain(gain);
+    if (p_.gain.data) read_own_gain(gain);
 #pragma unroll 1
     for (int m = 0; m < rows; ++m) {
       float x[kVectors][kValues], squares = 0, largest = 0;
@@ -125,7 +140,7 @@ class Norm {
   // Before and after a chunk's products are added to the accumulators.
   template <bool kAfter>
   __device__ __forceinline__ void rescale(float4 (&accumulators)[C::kFragments]) const {
-    if constexpr (kFloat16 && C::kEveryForm) {
+    if constexpr (kFloat16 && C::kFused) {
 #pragma unroll
       for (int i = 0; i < C::kFragments; ++i) {
         const float2 by = kAfter ? units_[i] : float2{inverse(units_[i].x), inverse(units_[i].y)};
@@ -150,19 +165,8 @@ class Norm {
     return shared_at<float>(shared_ + p_.squares + (m / 2 * p_.k_warps + threadIdx.y) * 8 + m % 2 * 4);
   }
 
-  // The values that this lane copied, plus the offset.
-  __device__ __forceinline__ void read_gain(float (&gain)[8]) const {
-    const uint32_t slot = gain_slot(threadIdx.x);
-    if (p_.gain.type == DType::kF32) {
-      const float4 planes[2] = {shared_at<float4>(slot), shared_at<float4>(slot + kPlaneBytes)};
-      memcpy(gain, planes, sizeof gain);
-    } else if (p_.gain.type == DType::kF16) {
-      elements::load_aligned(&shared_at<__half>(slot), gain);
-    } else {
-      elements::load_aligned(&shared_at<__nv_bfloat16>(slot), gain);
-    }
-#pragma unroll
-    for (float& value : gain) value += p_.problem.fusion.norm_offset;
+  __device__ __forceinline__ void read_own_gain(float (&gain)[8]) const {
+    read_gain(gain_slot(threadIdx.x), p_.gain.type, p_.problem.fusion.norm_offset, gain);
   }
 
   // The gain has a bfloat16 term in each of kTerms planes.

@@ -8,6 +8,7 @@
 
 #include "kernels/common/unaligned.cuh"
 #include "kernels/common/unpack.cuh"
+#include "kernels/mma_sm80/bits.cuh"
 #include "kernels/mma_sm80/norm.cuh"
 #include "kernels/ptx/sm80.cuh"
 
@@ -140,6 +141,28 @@ struct WeightChunk {
   uint32_t scales[2][2] = {};
 };
 
+// Loads a lane's part of a chunk, given its two rows. Where a half is not `inside` K, the registers stay as
+// they are.
+template <bool kAligned>
+__device__ __forceinline__ void load_chunk(WeightChunk& to, const uint8_t* const (&codes)[2],
+                                           const uint8_t* const (&scales)[2], const bool (&inside)[2]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const uint8_t *const own_codes = codes[r] + half * kHalfK / 2, *const own_scales =
+                                                                         scales[r] + half * kHalfK / 16;
+      if constexpr (kAligned) {
+        load_streaming(to.codes[half][r], own_codes, inside[half]);
+        load_two_bytes(to.scales[half][r], own_scales, inside[half]);
+      } else if (inside[half]) {
+        to.codes[half][r] = load_16_bytes(own_codes);
+        to.scales[half][r] = load_global<uint16_t, false>(own_scales);
+      }
+    }
+  }
+}
+
 // Where a lane's next chunk of weights lies.
 template <class C>
 class WeightCursor {
@@ -164,25 +187,12 @@ class WeightCursor {
     block_ += blocks, last_block_ += along_k;
   }
 
-  // Past K, the registers stay as they are. A row past the last loads that one again.
+  // A row past the last loads that one again.
   __device__ __forceinline__ void load(const Parameters& p, WeightChunk& to) const {
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const uint64_t block = min(block_ + r * p.second_row_blocks, last_block_);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const bool inside = last_block_ + half * kHalfK / 16 < end_;
-        const uint8_t* const codes = codes_[r] + block * 8 + half * kHalfK / 2;
-        const uint8_t* const scales = scales_[r] + block + half * kHalfK / 16;
-        if constexpr (C::kAligned) {
-          load_streaming(to.codes[half][r], codes, inside);
-          load_two_bytes(to.scales[half][r], scales, inside);
-        } else if (inside) {
-          to.codes[half][r] = load_16_bytes(codes);
-          to.scales[half][r] = load_global<uint16_t, false>(scales);
-        }
-      }
-    }
+    const uint64_t first = min(block_, last_block_), second = min(block_ + p.second_row_blocks, last_block_);
+    load_chunk<C::kAligned>(to, {codes_[0] + first * 8, codes_[1] + second * 8},
+                            {scales_[0] + first, scales_[1] + second},
+                            {last_block_ < end_, last_block_ + kHalfK / 16 < end_});
   }
 
  private:
@@ -197,8 +207,8 @@ __device__ __forceinline__ void multiply(const WeightChunk& weights, const XChun
   constexpr int kFragments = C::kFragments;
   using T = typename Chunk::Element;
   // An MMA waits for the last one on its accumulator, so they rotate over several. With one MMA for each
-  // unpacked fragment, the unpacking hides that wait.
-  constexpr int kChains = kFragments * Chunk::kTerms == 1 ? 1 : 4 / kFragments;
+  // unpacked fragment, the unpacking hides that wait, and with four, x leaves no registers for more.
+  constexpr int kChains = kFragments * Chunk::kTerms % 4 == 2 ? 4 / kFragments : 1;
   float4 chains[kFragments][kChains] = {};
 #pragma unroll
   for (int fragment = 0; fragment < kFragments; ++fragment) chains[fragment][0] = accumulators[fragment];

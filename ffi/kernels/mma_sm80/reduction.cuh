@@ -37,45 +37,32 @@ class Reduction {
     cluster_arrive();
   }
 
-  // Issues the loads of the epilogue's operands. Nothing waits for them until the main loop has ended.
+  // Issues the loads of the epilogue's operands. Only a bias is waited for here.
   __device__ __forceinline__ void load_operands(const Pass& pass) {
-    const uint32_t i = own_row();
-    if (!p_.is<C>(Work::kCombined) && i >= pass.n_size * (kHoldsResidual ? p_.tile_m / 2 : 1)) return;
-    const Weight& weight = p_.weight<C>(i);
-    const int n = p_.column_of<C>(pass.n_begin + i);
-    column_ = {weight.epilogue, int64_t{pass.m.group} * weight.group_rows + n,
-               i < pass.n_size && n < weight.n && (!p_.owns_row<C>() || pass.m.size)};
-    if (p_.is<C>(Work::kCombined)) {
-      const Combine& combine = p_.problem.fusion.combine;
-      const uint32_t term = blockIdx.x * combine.terms + (threadIdx.y >> p_.term_warps_log2);
-      term_weight_ = pass.m.size ? load_global<float, C::kAligned>(combine.weights + term) : 0;
+#pragma unroll 1
+    for (uint32_t i = thread_index(); i < pass.n_size; i += 32 * p_.warps) {
+      const Weight& weight = p_.weight<C>(i);
+      const int n = min(int(p_.column_of<C>(pass.n_begin + i)), weight.n - 1);
+      const int64_t index = int64_t{pass.m.group} * weight.group_rows + n;
+      const uint32_t column = shared_ + p_.columns + i * sizeof(ColumnOperands);
+      if (C::kAligned && !weight.epilogue.bias.data) {
+        copy_async<4>(column, weight.epilogue.row_scales + index, true);
+        shared_at<ColumnOperands>(column).bias = 0;
+      } else {
+        shared_at<ColumnOperands>(column) =
+            ColumnLoad<C::kAligned>(weight.epilogue, index, true).get(weight.epilogue);
+      }
     }
-    if (kHoldsResidual && p_.residual.data) residual_ = load_residual(place_of(pass, first_partial()));
-  }
-
-  // Leaves this thread's column for all threads. If combined, it turns the warp's own partials into its share
-  // of the weighted sum instead.
-  __device__ __forceinline__ void share_operands(const Pass& pass) const {
-    const uint32_t i = own_row();
-    if (p_.is<C>(Work::kCombined)) __syncwarp();
-    if (i >= pass.n_size) return;
-    ColumnOperands operands = column_.get(p_.weight<C>(i).epilogue);
-    if (p_.is<C>(Work::kCombined)) {
-      if (threadIdx.y & (1 << p_.term_warps_log2) - 1) operands.bias = 0;
-      float& sum = shared_at<float>(shared_ + p_.warp_partials + i / kTileN * p_.tile_bytes +
-                                    threadIdx.y * kPartialBytes + i % kTileN * 8);
-      sum = term_weight_ * operands.apply(sum * kUnit);
-    } else {
-      shared_at<ColumnOperands>(shared_ + p_.columns + i * sizeof(ColumnOperands)) = operands;
-    }
+    if (kHoldsResidual && p_.residual.data && first_partial() < partials_of(pass))
+      residual_ = load_residual(place_of(pass, first_partial()));
   }
 
   __device__ __forceinline__ void run(const Pass& pass) const {
-    const uint32_t partials = pass.n_size / kTileN << p_.m_pairs_log2;
+    const uint32_t partials = partials_of(pass);
     if (splits_k()) exchange(partials);
     uint32_t partial = first_partial();
     if (partial >= partials) return;
-    const float2 unit = units(pass, m_pair_of(partial));
+    const float2 unit = units(m_pair_of(partial));
 #pragma unroll 1
     do {
       store(pass, partial, unit,
@@ -96,18 +83,12 @@ class Reduction {
     int counts[2];        // How many m exist in each column, or less than none, or more than two.
   };
 
-  __device__ bool splits_k() const { return p_.is<C>(Work::kDense) && p_.splits_k; }
+  __device__ bool splits_k() const { return !p_.is_grouped<C>() && p_.splits_k; }
   __device__ uint32_t first_partial() const {
     return splits_k() ? thread_index() / 8 * 2 + blockIdx.x % 2 : thread_index() / 8;
   }
-  __device__ uint32_t m_pair_of(uint32_t partial) const {
-    return p_.owns_row<C>() ? 0 : partial & p_.tile_m / 2 - 1;
-  }
-  // The weight row whose column this thread loads. If combined, a warp has two tiles at most.
-  __device__ uint32_t own_row() const {
-    if (!p_.is<C>(Work::kCombined)) return thread_index();
-    return (threadIdx.x / kTileN * blockDim.z + threadIdx.z) * kTileN + threadIdx.x % kTileN;
-  }
+  __device__ uint32_t partials_of(const Pass& pass) const { return pass.n_size / kTileN << p_.m_pairs_log2; }
+  __device__ uint32_t m_pair_of(uint32_t partial) const { return partial & p_.tile_m / 2 - 1; }
 
   __device__ uint32_t received(uint32_t partial) const {
     return shared_ + p_.block_partials + partial * kPartialBytes + threadIdx.x % 8 * 16;
@@ -135,8 +116,8 @@ class Reduction {
   }
 
   // What the sums of a pair of m are multiplied by, before the epilogue.
-  __device__ __forceinline__ float2 units(const Pass& pass, uint32_t m_pair) const {
-    if (!p_.has<C>(kNorm) || (p_.owns_row<C>() && !pass.m.size)) return {kUnit, kUnit};
+  __device__ __forceinline__ float2 units(uint32_t m_pair) const {
+    if (!p_.has<C>(kNorm)) return {kUnit, kUnit};
     const float2 squares = add_squares(splits_k() ? received_squares(m_pair) : warp_squares(m_pair),
                                        splits_k() ? 2 : p_.k_warps);
     auto unit = [&](float sum) { return kUnit * rsqrtf(fmaf(sum, p_.per_k, p_.norm_epsilon)); };
@@ -169,13 +150,12 @@ class Reduction {
   }
 
   __device__ __forceinline__ Place place_of(const Pass& pass, uint32_t partial) const {
-    const MTile tile_m = p_.owns_row<C>() ? MTile{0, int(blockIdx.x), 1} : pass.m;
     const uint32_t m = 2 * m_pair_of(partial), pitch = p_.result<C>().weight.n;
     const uint32_t weight_row = (partial >> p_.m_pairs_log2) * kTileN + (threadIdx.x % 8 ^ m % 8) * 2;
     const uint32_t n = p_.column_of<C>(pass.n_begin + weight_row);
-    const int count = weight_row < pass.n_size ? tile_m.size - int(m) : 0;
+    const int count = weight_row < pass.n_size ? pass.m.size - int(m) : 0;
     return {weight_row,
-            uint64_t{tile_m.begin + m} * pitch + n,
+            uint64_t{pass.m.begin + m} * pitch + n,
             {n < pitch ? count : 0, n + 1 < pitch && !p_.has<C>(kGated) ? count : 0}};
   }
 
@@ -193,21 +173,16 @@ class Reduction {
                                            : load_all(static_cast<const uint16_t*>(p_.residual.data));
   }
   __device__ __forceinline__ float4 residual_of(uint4 bits) const {
-    auto value = [type = p_.residual.type](uint32_t one) {
-      if (type == DType::kF16) return __half2float(__ushort_as_half(one));
-      return __uint_as_float(one << (type == DType::kBF16 ? 16 : 0));
-    };
+    auto value = [&](uint32_t one) { return float_of(p_.residual.type, one); };
     return {value(bits.x), value(bits.y), value(bits.z), value(bits.w)};
   }
 
   __device__ __forceinline__ void store(const Pass& pass, uint32_t partial, float2 unit, float4 sums) const {
     const Place place = place_of(pass, partial);
-    if (!p_.is<C>(Work::kCombined)) {
-      const float4 both = shared_at<float4>(shared_ + p_.columns + place.weight_row * sizeof(ColumnOperands));
-      const ColumnOperands first = {both.x, both.y}, second = {both.z, both.w};
-      sums = {first.apply(sums.x * unit.x), first.apply(sums.y * unit.y), second.apply(sums.z * unit.x),
-              second.apply(sums.w * unit.y)};
-    }
+    const float4 both = shared_at<float4>(shared_ + p_.columns + place.weight_row * sizeof(ColumnOperands));
+    const ColumnOperands first = {both.x, both.y}, second = {both.z, both.w};
+    sums = {first.apply(sums.x * unit.x), first.apply(sums.y * unit.y), second.apply(sums.z * unit.x),
+            second.apply(sums.w * unit.y)};
     if (p_.has<C>(kGated)) {
       sums.x = __fmul_rn(activate(p_.activation, sums.x), sums.z);
       sums.y = __fmul_rn(activate(p_.activation, sums.y), sums.w);
@@ -222,9 +197,7 @@ class Reduction {
 
   const Parameters& p_;
   const uint32_t shared_;
-  ColumnLoad<C::kAligned> column_{{}, 0, false};
   uint4 residual_;
-  float term_weight_;
 };
 
 }  // namespace nvfp4::mma

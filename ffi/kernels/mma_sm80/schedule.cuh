@@ -4,29 +4,19 @@
 #include <algorithm>
 
 #include "kernels/common/m_tiles.cuh"
-#include "kernels/common/warp.cuh"
 #include "kernels/mma_sm80/mma.h"
 
 namespace nvfp4::mma {
 
 constexpr int kTileN = MmaTiling::kTileN, kPartialBytes = MmaTiling::kPartialBytes;
 
-// What a cluster's tiles of M are.
-enum class Work {
-  kDense,     // One, by its index.
-  kGrouped,   // A share of all groups' tiles.
-  kRows,      // One row of a grouped product.
-  kCombined,  // A token, whose terms go to the warps along K.
-};
-
 // What a kernel is compiled to take. All give the same bits.
 enum class Variant {
   // These take one pass and up to 8 rows. Their products are so short that every instruction counts.
   kShortPlain,  // Dense, with no fused form.
   kShort,       // Dense.
-  kRows,
-  kCombined,
 
+  kPlain,
   kDense,
   kGrouped,
   kUnaligned,  // Anything, at any address.
@@ -38,12 +28,20 @@ struct Config {
   using X = XType;
   static constexpr int kFragments = kFragmentCount;
   static constexpr Variant kVariant = kVariantOf;
-  static constexpr bool kOnePass = kVariant < Variant::kDense;
-  static constexpr bool kFused = kVariant != Variant::kShortPlain, kAligned = kVariant != Variant::kUnaligned;
-  static constexpr bool kEveryForm =
-      kFused && kVariant != Variant::kCombined;  // Otherwise a residual at most.
+  static constexpr bool kOnePass = kVariant < Variant::kPlain, kAligned = kVariant != Variant::kUnaligned;
+  static constexpr bool kFused = kVariant != Variant::kShortPlain && kVariant != Variant::kPlain;
   static constexpr bool kGathers = kVariant == Variant::kGrouped || !kAligned;
 };
+
+inline bool has_aligned_operands(const MatmulProblem& p) {
+  const Fusion& f = p.fusion;
+  bool aligned = is_aligned(p.x, 16) && !p.x_is_split && is_aligned(p.group_sizes, 4) &&
+                 is_aligned(f.gather, 4) && is_aligned(f.norm_gain.data, 16) &&
+                 f.residual.has_aligned_elements() && f.combine.has_aligned_elements();
+  for (const Weight& w : f.weights)
+    aligned &= is_aligned(w.codes, 16) && is_aligned(w.block_scales, 2) && w.epilogue.has_aligned_elements();
+  return aligned;
+}
 
 // Splits tiles evenly over the clusters. The first `extra` get one more.
 struct Partition {
@@ -75,13 +73,11 @@ struct Parameters {
   uint32_t later_results[kMaxWeights - 1];  // Their first clusters.
   uint32_t gated;
   Forms forms;
-  Work work;
   OptionalOperand gain;
   Result results[kMaxWeights];  // If gated, the second has up's weight.
   OptionalOperand residual;
   float per_k, norm_epsilon;
   Activation activation;
-  uint32_t term_warps_log2;  // Of the warps that share a term's K.
   uint32_t warps, k_warps, n_warps_log2;
   uint32_t tile_stride, k_stride;                   // From a warp's chunk to its next: in blocks, and in k.
   uint32_t m_pairs_log2, m_pair_bytes, tile_bytes;  // Of the warps' partials.
@@ -90,19 +86,13 @@ struct Parameters {
 
   Parameters(const MatmulProblem& p, const MmaTiling& t) : results{}, problem(p) {
     const Fusion& f = p.fusion;
-    const int chunk_warps = t.k_warps / std::max(t.terms, 1);
-    splits_k = t.split_k > 1, block_k = chunk_warps * kChunkK;
+    splits_k = t.split_k > 1, block_k = t.k_warps * kChunkK;
     tile_m = t.tile_m, pass_tiles = t.pass_tiles;
     m = p.m, k = p.k, x = p.x;
     forms = f.forms, gated = (forms & kGated) != 0;
-    work = !p.groups          ? Work::kDense
-           : !t.terms         ? Work::kGrouped
-           : forms & kCombine ? Work::kCombined
-                              : Work::kRows;
     row_blocks = k / 16, pair_blocks = 2 * row_blocks >> gated, second_row_blocks = pair_blocks - row_blocks;
-    gain = f.norm_gain, residual = work == Work::kCombined ? f.combine.residual : f.residual;
+    gain = f.norm_gain, residual = f.residual;
     per_k = 1.0 / k, norm_epsilon = f.norm_epsilon, activation = f.activation;
-    term_warps_log2 = __builtin_ctz(chunk_warps);
     warps = t.warps, k_warps = t.k_warps, n_warps_log2 = __builtin_ctz(t.warps / t.k_warps);
     tile_stride = t.warps / t.k_warps * kTileN / 2 * pair_blocks, k_stride = t.split_k * block_k;
     m_pairs_log2 = __builtin_ctz(t.tile_m / 2);
@@ -126,8 +116,6 @@ struct Parameters {
       if (r.clusters) r.partition = {r.n_tiles, r.clusters};
       if (i) later_results[i - 1] = first;
     }
-    Epilogue& epilogue = results[0].weight.epilogue;
-    if (work == Work::kCombined) epilogue.y = f.combine.y, epilogue.y_type = f.combine.y_type;
   }
 
   bool has_one_pass() const {
@@ -136,27 +124,18 @@ struct Parameters {
   }
 
   template <class C>
-  __device__ bool is(Work kind) const {
-    if (!C::kAligned) return kind == work && (C::kFragments == 1 || kind <= Work::kGrouped);
-    return kind == (C::kVariant == Variant::kCombined  ? Work::kCombined
-                    : C::kVariant == Variant::kRows    ? Work::kRows
-                    : C::kVariant == Variant::kGrouped ? Work::kGrouped
-                                                       : Work::kDense);
-  }
-
-  template <class C>
-  __device__ bool owns_row() const {
-    return is<C>(Work::kRows) || is<C>(Work::kCombined);
+  __device__ bool is_grouped() const {
+    return C::kAligned ? C::kVariant == Variant::kGrouped : problem.groups > 0;
   }
 
   template <class C>
   __device__ bool has(Form form) const {
-    return C::kEveryForm && forms & form;
+    return C::kFused && forms & form;
   }
 
   template <class C>
   __device__ uint32_t result_index() const {
-    return C::kEveryForm ? (blockIdx.y >= later_results[0]) + (blockIdx.y >= later_results[1]) : 0;
+    return C::kFused ? (blockIdx.y >= later_results[0]) + (blockIdx.y >= later_results[1]) : 0;
   }
 
   template <class C>
@@ -167,37 +146,35 @@ struct Parameters {
   // The weight of a lane's first or second row.
   template <class C>
   __device__ const Weight& weight(uint32_t row) const {
-    return results[result_index<C>() + (C::kEveryForm ? row & gated : 0)].weight;
+    return results[result_index<C>() + (C::kFused ? row & gated : 0)].weight;
   }
 
   // The result's column for a weight row.
   template <class C>
   __device__ uint32_t column_of(uint32_t weight_row) const {
-    return C::kEveryForm ? weight_row >> gated : weight_row;
+    return C::kFused ? weight_row >> gated : weight_row;
   }
 };
 
 // Consecutive tiles along N, for one tile of M, whose partials are reduced together.
 struct Pass {
-  MTile m;                   // If the block owns a row, the row of x that this warp reads, or none.
+  MTile m;
   uint32_t n_begin, n_size;  // In weight rows: if gated, gate's and up's in turn.
 };
 
 // Cuts a cluster's tiles into passes.
 template <class C>
 class Scheduler {
-  static constexpr int kLaneGroups = 4;
-
  public:
   __device__ Scheduler(const Parameters& p, uint2* group_table)
-      : p_(p), m_tiles_(p.problem, p_.is<C>(Work::kGrouped), p.tile_m, group_table) {
+      : p_(p), m_tiles_(p.problem, p_.is_grouped<C>(), p.tile_m, group_table) {
     const Result& result = p.result<C>();
-    const uint32_t cluster = blockIdx.y - (C::kEveryForm ? result.first_cluster : 0);
-    if (p_.is<C>(Work::kGrouped)) {
+    const uint32_t cluster = blockIdx.y - (C::kFused ? result.first_cluster : 0);
+    if (p_.is_grouped<C>()) {
       share_groups(result, cluster);
     } else {
       const uint32_t m = (blockIdx.x >> p.splits_k) * p.tile_m;
-      own_tile_ = p.owns_row<C>() ? find_row() : MTile{0, int(m), int(min(p.tile_m, p.m - m))};
+      own_tile_ = {0, int(m), int(min(p.tile_m, p.m - m))};
       n_tile_ = result.partition.begin(cluster), left_ = result.partition.size(cluster);
     }
   }
@@ -207,67 +184,14 @@ class Scheduler {
   __device__ Pass next() {
     const uint32_t n_tiles = p_.result<C>().n_tiles;
     const uint32_t tiles =
-        C::kOnePass ? left_
-                    : min(p_.is<C>(Work::kGrouped) ? min(left_, n_tiles - n_tile_) : left_, p_.pass_tiles);
-    const Pass pass = {p_.is<C>(Work::kGrouped) ? m_tiles_[m_tile_] : own_tile_, n_tile_ * kTileN,
-                       tiles * kTileN};
+        C::kOnePass ? left_ : min(p_.is_grouped<C>() ? min(left_, n_tiles - n_tile_) : left_, p_.pass_tiles);
+    const Pass pass = {p_.is_grouped<C>() ? m_tiles_[m_tile_] : own_tile_, n_tile_ * kTileN, tiles * kTileN};
     left_ -= tiles, n_tile_ += tiles;
-    if (p_.is<C>(Work::kGrouped) && n_tile_ == n_tiles) n_tile_ = 0, ++m_tile_;
+    if (p_.is_grouped<C>() && n_tile_ == n_tiles) n_tile_ = 0, ++m_tile_;
     return pass;
   }
 
  private:
-  // The block's row or the warp's term, and its group. The loads are all issued before any is waited for.
-  __device__ __forceinline__ MTile find_row() const {
-    const Fusion& fusion = p_.problem.fusion;
-    const uint32_t groups = p_.problem.groups, term = threadIdx.y >> p_.term_warps_log2;
-    const bool combined = p_.is<C>(Work::kCombined), gathers = p_.has<C>(kGather);
-    if (combined && term >= fusion.combine.terms) return {};
-    int sizes[kLaneGroups], index = blockIdx.x;
-    load_sizes(0, sizes);
-    if (combined) {
-      index =
-          load_global<int32_t, C::kAligned>(fusion.combine.positions + index * fusion.combine.terms + term);
-    } else if (gathers) {
-      index = load_global<int32_t, C::kAligned>(fusion.gather + index);
-    }
-    const uint32_t row = combined ? min(max(index, 0), int(p_.m) - 1) : blockIdx.x;
-    const uint32_t group = p_.problem.group_sizes ? group_of(row, sizes) : row / (p_.m / groups);
-    if (group >= groups) return {};
-    return {int(group), gathers ? min(max(index, 0), fusion.x_rows - 1) : int(row), 1};
-  }
-
-  __device__ __forceinline__ void load_sizes(uint32_t first, int (&sizes)[kLaneGroups]) const {
-    const uint32_t own = first + threadIdx.x * kLaneGroups,
-                   count = p_.problem.group_sizes ? p_.problem.groups : 0;
-#pragma unroll
-    for (int i = 0; i < kLaneGroups; ++i)
-      sizes[i] = own + i < count ? load_global<int32_t, C::kAligned>(p_.problem.group_sizes + own + i) : 0;
-  }
-
-  // Counts the groups that end at or before a row, given the first sizes. A size counts as M at most, and
-  // the planner bounds M so that their sum fits.
-  __device__ __forceinline__ uint32_t group_of(uint32_t row, int (&sizes)[kLaneGroups]) const {
-    uint32_t ended = 0, earlier = 0, first = 0;
-#pragma unroll 1
-    while (true) {
-      uint32_t ends[kLaneGroups], own = 0;
-#pragma unroll
-      for (int i = 0; i < kLaneGroups; ++i) ends[i] = own += min(max(sizes[i], 0), int(p_.m));
-      uint32_t through = own;
-#pragma unroll
-      for (int distance = 1; distance < 32; distance *= 2) {
-        const uint32_t below = __shfl_up_sync(kAllLanes, through, distance);
-        if (threadIdx.x >= distance) through += below;
-      }
-#pragma unroll
-      for (uint32_t end : ends) ended += earlier + through - own + end <= row;
-      if ((first += 32 * kLaneGroups) >= p_.problem.groups) return __reduce_add_sync(kAllLanes, ended);
-      load_sizes(first, sizes);
-      earlier += __shfl_sync(kAllLanes, through, 31);
-    }
-  }
-
   // A cluster that crosses into another tile of M starts a new pass, which is slow beside little work. So
   // where that leaves at most an eighth of the clusters idle, each tile of M gets clusters of its own.
   __device__ void share_groups(const Result& result, uint32_t cluster) {
@@ -286,7 +210,7 @@ class Scheduler {
   }
 
   const Parameters& p_;
-  const MTiles<C::kAligned, C::kEveryForm> m_tiles_;
+  const MTiles<C::kAligned, C::kFused> m_tiles_;
   MTile own_tile_;  // Unless the work is grouped.
   uint32_t left_, m_tile_, n_tile_;
 };

@@ -26,6 +26,7 @@ def shape_of(problem: Problem) -> Any:
         groups=0 if problem.kind == "dense" else problem.groups,
         ragged=problem.kind == "ragged",
         float32=problem.x_dtype == np.float32 and not problem.quantized_x,
+        float16=problem.x_dtype == np.float16 and not problem.quantized_x,
         **{form: form in problem.forms for form in ("norm", "gated", "residual", "gather")},
         result_n=list(problem.widths) if "weights" in problem.forms else [],
         combined_tokens=problem.combined[0] if problem.combined else 0,
