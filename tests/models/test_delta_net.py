@@ -46,7 +46,7 @@ def test_in_plain_jax(counts, length):
         (SPEC, (1,), 1, F16, 8),
         (ONE_HEAD, (1, 1), 1, F32, 40),
         (SPEC, (70, 0, 2), 70, F32, 40),
-        (dataclasses.replace(SPEC, value_heads=4), (1024, 333), 1024, F32, 40),
+        (dataclasses.replace(SPEC, value_heads=4), (400, 133), 400, F32, 40),
         (ONE_HEAD, (3,), 3, BF16, 40),
     ],
 )

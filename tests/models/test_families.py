@@ -28,11 +28,13 @@ def assert_same_weights(ours, theirs):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_logits_and_greedy_tokens(name):
-    model, expected = models.load(FAMILIES / name, dtype=jnp.float32), decoders.expected(name)
-    first, second = expected["input_ids"]
-    np.testing.assert_allclose(logits(model, first), expected["logits"], atol=1e-4, rtol=0)
-    np.testing.assert_array_equal(greedy(model, [first[:20], second], 12)[0], expected["greedy_ids"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_logits_and_greedy_tokens(name, device):
+    with jax.default_device(device):
+        model, expected = models.load(FAMILIES / name, dtype=jnp.float32), decoders.expected(name)
+        first, second = expected["input_ids"]
+        np.testing.assert_allclose(logits(model, first), expected["logits"], atol=1e-4, rtol=0)
+        np.testing.assert_array_equal(greedy(model, [first[:20], second], 12)[0], expected["greedy_ids"])
 
 
 @pytest.mark.gpu
