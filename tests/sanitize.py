@@ -22,7 +22,15 @@ from forcing import must_run_here
 from fp8_weights import random_fp8
 from offsets import run_at_offsets
 from oracle import BF16, F16, F32, TOLERANCE, dense, error, f64, normal, random_weight
-from tilings import planned, run_all, run_fused, run_transposed, transposed_tilings, with_few_clusters
+from tilings import (
+    planned,
+    run_all,
+    run_fused,
+    run_transposed,
+    transposed_tilings,
+    with_every_tail,
+    with_few_clusters,
+)
 
 import jax_nvfp4 as nvfp4
 from jax_nvfp4._ops.w8a16 import w8a16_matmul, w8a16_ragged_dot
@@ -45,7 +53,10 @@ def check(name, actual, expected):
 
 def one_of_each_kind(kernel, tilings):
     """The fastest tiling of each kind of reduction, and one that gives a cluster many tiles."""
-    kinds = {(t["split_k"] > 1, t.get("tile_n") == 64, bool(t.get("terms"))): t for t in reversed(tilings)}
+    kinds = {
+        (t["split_k"] > 1, t.get("tile_n") == 64, bool(t.get("terms") or t.get("tail_shared"))): t
+        for t in reversed(tilings)
+    }
     return [*kinds.values(), with_few_clusters(kernel, tilings, clusters=3)[0]]
 
 
@@ -130,6 +141,27 @@ def fused_mma():
             for tiling, results in run_fused("mma", call, one_of_each_kind):
                 assert fused_forms.worst_error(results, call) < fused_forms.allowed(call), tiling
                 print("mma", forms, tiling, flush=True)
+
+
+@part
+def fused_wgmma():
+    if must_run_here("wgmma"):
+        for forms, m, n, dtype, groups in (
+            ("three bias", 40, 75, BF16, None),
+            ("residual", 140, 76, BF16, None),
+            ("pair silu", 21, 76, F16, None),
+            ("gather joined gelu combine residual", 90, 75, BF16, 5),
+        ):
+            call = fused_forms.arguments(forms, m, 1088, n, dtype, groups)
+            for tiling, results in run_fused("wgmma", call, one_of_each_kind):
+                assert fused_forms.worst_error(results, call) < fused_forms.allowed(call), tiling
+                print("wgmma", forms, tiling, flush=True)
+
+
+@part
+def wgmma_tails():
+    if must_run_here("wgmma"):
+        tensor_cores("wgmma", 20, 2112, BF16, choose=lambda _, found: with_every_tail(found, 8)[2::23])
 
 
 @part

@@ -1,6 +1,7 @@
 """Runs the fused kernels with tilings that the caller chooses."""
 
 import dataclasses
+import itertools
 
 import jax
 from forcing import require
@@ -25,6 +26,7 @@ SHAPES = {
     ],
     "wgmma": [(13, 2304, 200), (37, 6464, 72), (150, 2112, 333), (270, 2304, 136), (700, 64, 520)],
 }
+NO_TAIL = {"tail_own": 0, "tail_shared": 0, "tail_split": 1}
 
 
 def problem_of(x, w, dtype, sizes=None):
@@ -48,8 +50,21 @@ def with_few_clusters(kernel, tilings, clusters=2):
         changed = [tiling | {"pass_tiles": min(tiling["pass_tiles"], 3)} for tiling in changed]
         changed = [tiling for tiling in changed if not tiling["terms"]]
     else:
-        changed = [tiling for tiling in changed if tiling["tile_n"] > 64]
+        changed = [tiling | NO_TAIL for tiling in changed if tiling["tile_n"] > 64]
     return list({tuple(tiling.values()): tiling for tiling in changed}.values())
+
+
+def with_every_tail(tilings, clusters):
+    """For each tile, every number of own and of shared strips, split over 2 to 8 blocks in turn."""
+    tiles = sorted({(tiling["tile_m"], tiling["tile_n"]) for tiling in tilings if tiling["tile_n"] > 64})
+    splits = itertools.cycle(range(2, 9))
+    return [
+        {"tile_m": tile_m, "tile_n": tile_n, "split_k": 1, "clusters": clusters}
+        | {"tail_own": own, "tail_shared": shared, "tail_split": next(splits) if shared else 1}
+        for tile_m, tile_n in tiles
+        for own in range(tile_n // 64)
+        for shared in range(own == 0, tile_n // 64 - own + 1)
+    ]
 
 
 def run_all(kernel, tilings, x, w, dtype, bias=None, sizes=None):
@@ -61,7 +76,8 @@ def run_all(kernel, tilings, x, w, dtype, bias=None, sizes=None):
         plans = [Plan(kernel, "forced", tiling) for tiling in tilings]
         return [BACKENDS[kernel].matmul(plan, problem, x, w, epilogue, sizes) for plan in plans]
 
-    return run(x, w, {} if bias is None else {"bias": bias}, sizes)
+    results = run(x, w, {} if bias is None else {"bias": bias}, sizes)
+    return results if isinstance(results[0], jax.core.Tracer) else jax.device_get(results)
 
 
 def _transposed_problem(dy, w, dtype, sizes):
@@ -106,4 +122,4 @@ def run_fused(kernel, call, choose=lambda kernel, tilings: tilings):
     def run(operands):
         return [backend.compute(Plan(kernel, "forced", tiling), problem, operands) for tiling in tilings]
 
-    return list(zip(tilings, run(operands), strict=True))
+    return list(zip(tilings, jax.device_get(run(operands)), strict=True))

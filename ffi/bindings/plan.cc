@@ -64,6 +64,11 @@ const Binding kBinding([](nb::module_& module) {
   module.def("mma_candidates", list_candidates<MmaTiling>);
   module.def("wgmma_obstacle", shape_obstacle<WgmmaTiling>);
   module.def("wgmma_candidates", list_candidates<WgmmaTiling>);
+  module.def("wgmma_scratch_bytes", [](const nb::dict& fields) {
+    WgmmaTiling tiling;
+    tiling.for_each_field([&](const char* name, int& value) { value = nb::cast<int>(fields[name]); });
+    return tiling.scratch_bytes();
+  });
   module.def("transposed_obstacle", shape_obstacle<TransposedTiling>);
   module.def("transposed_candidates", list_candidates<TransposedTiling>);
   module.def("gemv_tiling", [](int64_t group_m) { return fields_of(gemv_tiling(group_m)); });

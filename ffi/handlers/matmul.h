@@ -36,17 +36,17 @@ ffi::Error run_matmul(cudaStream_t stream, int32_t ordinal, Buffer x, Buffer cod
   return kLaunch(problem, attributes, device, stream);
 }
 
-inline auto bind_matmul() {
+inline auto bind_matmul_operands() {
   return bind_stream()
       .Ctx<ffi::DeviceOrdinal>()
       .Arg<Buffer>()
       .Arg<Buffer>()
       .Arg<Buffer>()
       .Arg<Buffer>()
-      .RemainingArgs()
-      .RemainingRets()
-      .Attrs();
+      .RemainingArgs();
 }
+
+inline auto bind_matmul() { return bind_matmul_operands().RemainingRets().Attrs(); }
 
 inline ProblemShape shape_of(const MatmulProblem& p) {
   const Fusion& f = p.fusion;

@@ -19,35 +19,109 @@ constexpr double kCopyScales = 0.036;  // Where TMA cannot.
 // For a tile.
 constexpr double kStoreRow = 0.00613, kWarpgroupReduction = 0.467;
 constexpr double kClusterReduction = 0.301, kReductionOfBlock = 0.0724, kScatterRow = 0.00587;
+constexpr double kScratchReduction = 2.5, kScratchRow = 0.012, kOverlappedReduction = 1;
 
 constexpr double kReadRate = 27.2e3, kCacheRate = 73e3;  // Bytes from memory and from L2, for each SM.
 
-double tile_count(const ProblemShape& shape, const WgmmaTiling& t) {
-  const int64_t n_tiles = ceil_div(shape.n, t.tile_n);
-  return std::ceil(m_tiles(shape, t.tile_m / terms_of(shape.x_type)) * n_tiles);
+double m_tile_count(const ProblemShape& shape, const WgmmaTiling& t) {
+  return m_tiles(shape, t.tile_m / terms_of(shape.x_type));
+}
+
+struct TileCounts {
+  double whole, tail;
+};
+
+TileCounts tile_counts(const ProblemShape& shape, const WgmmaTiling& t) {
+  const double m_count = m_tile_count(shape, t);
+  if (!t.has_tail()) return {std::ceil(m_count * shape.n_tiles(t.tile_n)), 0};
+  const auto cut = t.cut(m_count, shape.n);
+  return {m_count * cut.whole_tiles, m_count * cut.tail_tiles};
+}
+
+// One chunk of this many strips, while the share `busy` of the SMs does the same.
+double chunk_microseconds(const ProblemShape& shape, const WgmmaTiling& t, int strips, double busy) {
+  const double area = t.tile_m * strips;
+  const double unpack =
+      (t.k_warpgroups() > 1 ? kInterleavedChunkLatency : kChunkLatency) + area * kUnpackDelayOfRow +
+      (t.reorders_x() ? strips * kUnpackReordered + t.tile_m * kReorderRow : strips * kUnpack);
+  const double fetch =
+      busy * (t.tile_m * kChunkK * 2 + strips * WgmmaTiling::kStripRows * kChunkRowBytes) / kCacheRate;
+  return overlapped(8, {unpack, area * kMultiplyRow, fetch}) + (shape.k % kChunkK ? strips * kCopyScales : 0);
 }
 
 double microseconds(const ProblemShape& shape, const WgmmaTiling& t, const Device& device) {
-  const double tiles = tile_count(shape, t), area = t.tile_m * t.n_warpgroups();
-  const double clusters = std::min<double>(tiles, resident_clusters(t.split_k, device));
-  const double waves = std::ceil(tiles / clusters), busy = clusters * t.split_k / device.sm_count;
+  const auto [whole, tail] = tile_counts(shape, t);
+  const double clusters = std::min<double>(whole + tail, resident_clusters(t.split_k, device));
+  const double busy = clusters * t.split_k / device.sm_count;
+  const int chunks = ceil_div(shape.k, kChunkK), split_chunks = ceil_div(chunks, t.ranks());
+  auto multiply = [&](int strips, int count) {
+    return strips ? count * chunk_microseconds(shape, t, strips, busy) : 0;
+  };
 
-  const double unpack = (t.k_warpgroups() > 1 ? kInterleavedChunkLatency : kChunkLatency) +
-                        area * kUnpackDelayOfRow +
-                        (t.reorders_x() ? t.n_warpgroups() * kUnpackReordered + t.tile_m * kReorderRow
-                                        : t.n_warpgroups() * kUnpack);
-  const double fetch = busy * (t.tile_m * kChunkK * 2 + t.chunk_bytes()) / kCacheRate;
-  const double chunk = overlapped(8, {unpack, area * kMultiplyRow, fetch}) +
-                       (shape.k % kChunkK ? t.n_warpgroups() * kCopyScales : 0);
-  const double chunks = waves * ceil_div(ceil_div(shape.k, kChunkK), t.split_k);
-
+  const double area = t.tile_m * t.n_warpgroups(), sent = (t.ranks() - 1.0) / t.ranks();
   double finish =
       area * kStoreRow + (shape.groups ? kFindGroup : 0) + (t.k_warpgroups() > 1 ? kWarpgroupReduction : 0);
-  if (t.split_k > 1)
-    finish +=
-        kClusterReduction + t.split_k * kReductionOfBlock + area * kScatterRow * (t.split_k - 1) / t.split_k;
+  if (t.split_k > 1) finish += kClusterReduction + t.split_k * kReductionOfBlock + area * kScatterRow * sent;
+  const double whole_tile = multiply(t.n_warpgroups(), t.split_k > 1 ? split_chunks : chunks);
+  double waves = std::ceil(whole / clusters), loops = waves * whole_tile, finishes = waves * finish;
+  if (tail) {
+    // Its tiles go first to the blocks that have one whole tile less.
+    const double earlier = std::ceil((whole + tail) / clusters) - 1;
+    const double loop = earlier * whole_tile + multiply(t.tail_own + t.tail_shared, split_chunks) +
+                        multiply(t.tail_own, chunks - split_chunks);
+    double last = t.tile_m * t.tail_own * kStoreRow;
+    if (t.tail_shared)
+      last += t.tail_own ? kOverlappedReduction : kScratchReduction + t.tile_m * t.tail_shared * kScratchRow;
+    if (loop + earlier * finish + last > loops + finishes) loops = loop, finishes = earlier * finish + last;
+  }
   return kLaunch + busy * t.n_warpgroups() * kFirstChunk + (shape.groups ? kGroupTable : 0) +
-         overlapped(8, {chunks * chunk, read_microseconds(shape, device, kReadRate)}) + waves * finish;
+         overlapped(8, {loops, read_microseconds(shape, device, kReadRate)}) + finishes;
+}
+
+const char* form_obstacle(const ProblemShape& shape, const WgmmaTiling& t) {
+  if (shape.groups && !t.can_group()) return "no grouped kernel has that tile";
+  if (shape.forms & kGather && !t.can_gather())
+    return "a gather needs a tile that reorders x, with several warpgroups";
+  return nullptr;
+}
+
+const char* tail_obstacle(const ProblemShape& shape, const WgmmaTiling& t, const Device& device) {
+  if (std::min(t.tail_own, t.tail_shared) < 0 || t.tail_own > t.n_warpgroups() - t.tail_shared)
+    return "the tail's strips must fit in a tile";
+  if (t.tail_shared ? t.tail_split < 2 || t.tail_split > std::min<int64_t>(WgmmaTiling::kMaxSplitK,
+                                                                           ceil_div(shape.k, kChunkK))
+                    : t.tail_split != 1)
+    return "two to eight blocks share the tail's strips, with a chunk for each";
+  if (!t.has_tail()) return nullptr;
+  if (t.split_k != 1 || shape.groups || shape.forms & kSeveralResults)
+    return "a tail needs a dense product with one result, and no clusters";
+  if (t.clusters > device.sm_count) return "the blocks of a tail must all run at once";
+  return nullptr;
+}
+
+const char* split_obstacle(const ProblemShape& shape, const WgmmaTiling& t) {
+  if (t.split_k == 1) return t.k_warpgroups() > 1 ? "a tile_n of 64 needs split-K" : nullptr;
+  if (t.split_k < 1 || t.split_k > WgmmaTiling::kMaxSplitK ||
+      t.split_k * t.k_warpgroups() > ceil_div(shape.k, kChunkK))
+    return "K is split over eight blocks at most, with a chunk for each warpgroup";
+  if (shape.groups || t.clusters != tile_counts(shape, t).whole)
+    return "split-K takes a cluster for each tile of a dense product";
+  return t.partial_bytes() > t.pipeline_bytes(t.stages(0)) ? "the split-K reduction needs more shared memory"
+                                                           : nullptr;
+}
+
+// Calls visit(t) for each tail that this tile can have.
+template <class Visit>
+void for_each_tail(const ProblemShape& shape, WgmmaTiling t, const Device& device, Visit visit) {
+  for (t.tail_own = 0; t.tail_own < t.n_warpgroups(); ++t.tail_own) {
+    for (t.tail_shared = !t.tail_own; t.tail_own + t.tail_shared <= t.n_warpgroups(); ++t.tail_shared) {
+      for (t.tail_split = t.tail_shared ? 2 : 1;
+           t.tail_split <= (t.tail_shared ? WgmmaTiling::kMaxSplitK : 1); ++t.tail_split) {
+        t.clusters = device.sm_count;
+        if (!tail_obstacle(shape, t, device) && tile_counts(shape, t).tail) visit(t);
+      }
+    }
+  }
 }
 
 #define NVFP4_SHAPE(M, N) {M, N},
@@ -70,16 +144,10 @@ std::string obstacle(const ProblemShape& shape, const WgmmaTiling& t, const Devi
     return "no kernel has that tile";
   }
   if (t.clusters < 1 || t.clusters > 65535) return "the grid must have from 1 to 65,535 clusters";
-  if (t.split_k == 1) return t.k_warpgroups() > 1 ? "a tile_n of 64 needs split-K" : "";
-  if (t.split_k < 1 || t.split_k > WgmmaTiling::kMaxSplitK ||
-      t.split_k * t.k_warpgroups() > ceil_div(shape.k, kChunkK)) {
-    return "K is split over eight blocks at most, with a chunk for each warpgroup";
-  }
-  if (shape.groups || t.clusters != tile_count(shape, t))
-    return "split-K takes a cluster for each tile of a dense product";
-  return t.reduction_bytes() > t.pipeline_bytes(t.stages(0))
-             ? "the split-K reduction needs more shared memory"
-             : "";
+  const char* cause = form_obstacle(shape, t);
+  if (!cause) cause = tail_obstacle(shape, t, device);
+  if (!cause) cause = split_obstacle(shape, t);
+  return cause ? cause : "";
 }
 
 template <>
@@ -88,14 +156,19 @@ std::vector<Candidate<WgmmaTiling>> candidates<WgmmaTiling>(const ProblemShape& 
   if (!shape_obstacle<WgmmaTiling>(shape).empty()) return found;
   auto consider = [&](WgmmaTiling t) {
     const int resident = resident_clusters(t.split_k, device);
-    const double tiles = tile_count(shape, t);
+    const double tiles = tile_counts(shape, t).whole;
     if (t.split_k > 1 && tiles > resident * (t.split_k == 2 ? 3 : 1)) return;  // Later waves start from cold.
     t.clusters = shape.groups ? resident : t.split_k > 1 ? tiles : std::min<double>(tiles, resident);
     if (obstacle(shape, t, device).empty()) found.push_back({t, microseconds(shape, t, device)});
   };
   for (auto [tile_m, tile_n] : kCompiled) {
     for (int split_k = 1; split_k <= WgmmaTiling::kMaxSplitK; ++split_k)
-      consider({tile_m, tile_n, split_k, 0});
+      consider({tile_m, tile_n, split_k, 0, 0, 0, 1});
+    std::vector<Candidate<WgmmaTiling>> tails;
+    for_each_tail(shape, {tile_m, tile_n, 1, 0}, device, [&](WgmmaTiling t) {
+      if (obstacle(shape, t, device).empty()) tails.push_back({t, microseconds(shape, t, device)});
+    });
+    if (!tails.empty()) found.push_back(fastest_first(std::move(tails)).front());
   }
   return fastest_first(std::move(found));
 }

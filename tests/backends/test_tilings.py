@@ -6,7 +6,7 @@ import oracle
 import pytest
 from forcing import each_dtype, require
 from oracle import BF16, F32, TOLERANCE, dense, error, f64, normal, random_weight, same_bits
-from tilings import SHAPES, planned, run_all, with_few_clusters
+from tilings import NO_TAIL, SHAPES, planned, run_all, with_every_tail, with_few_clusters
 
 from jax_nvfp4._backends.common import extension
 
@@ -33,6 +33,15 @@ def test_dense(kernel, shape, dtype):
     tilings = planned(kernel, x, w)
     tilings += with_few_clusters(kernel, tilings)
     results = run_all(kernel, tilings, x, w, dtype, bias)
+    assert_all_close(tilings, results, f64(x) @ dense(w) + f64(bias), dtype)
+
+
+@pytest.mark.parametrize(("m", "k", "n", "dtype"), [(45, 2304, 2900, BF16), (90, 2112, 731, F32)], ids=str)
+def test_tails(m, k, n, dtype):
+    """With so few blocks, whole tiles come before the tail."""
+    x, w, bias = normal(m, k, dtype=dtype), random_weight(k, n), normal(n, dtype=dtype)
+    tilings = with_every_tail(planned("wgmma", x, w), clusters=17)
+    results = run_all("wgmma", tilings, x, w, dtype, bias)
     assert_all_close(tilings, results, f64(x) @ dense(w) + f64(bias), dtype)
 
 
@@ -66,6 +75,13 @@ def test_stacked(kernel, dtype, groups, m, k, n):
     assert_all_close(tilings, run_all(kernel, tilings, x, w, dtype, bias), expected.reshape(-1, n), dtype)
 
 
+def test_a_tail_reuses_its_scratch_memory():
+    xs, w = normal(20, 100, 4096, dtype=BF16), random_weight(4096, 2000)
+    tiling = next(tiling for tiling in planned("wgmma", xs[0], w) if tiling["tail_shared"])
+    ys = jax.lax.map(lambda x: run_all("wgmma", [tiling], x, w, F32)[0], xs)
+    assert_all_close([tiling], [ys], f64(xs) @ dense(w), BF16)
+
+
 @each_kernel
 def test_every_tiling_repeats_bit_for_bit(kernel):
     x, w = normal(30, 4096, dtype=BF16), random_weight(4096, 1024)
@@ -78,7 +94,7 @@ def test_every_tiling_repeats_bit_for_bit(kernel):
 VALID = {
     "gemv": {"tile_m": 4},
     "mma": {"tile_m": 8, "warps": 8, "k_warps": 8, "pass_tiles": 1, "split_k": 1, "clusters": 1, "terms": 0},
-    "wgmma": {"tile_m": 16, "tile_n": 128, "split_k": 1, "clusters": 1},
+    "wgmma": {"tile_m": 16, "tile_n": 128, "split_k": 1, "clusters": 1} | NO_TAIL,
 }
 
 
@@ -97,6 +113,10 @@ VALID = {
         ("wgmma", {"tile_n": 64, "split_k": 2}, "a chunk for each warpgroup"),
         ("wgmma", {"tile_n": 64}, "needs split-K"),
         ("wgmma", {"split_k": 2, "clusters": 5}, "a cluster for each tile"),
+        ("wgmma", {"tail_own": 2, "tail_shared": 1, "tail_split": 2}, "must fit in a tile"),
+        ("wgmma", {"tail_shared": 1, "tail_split": 3}, "with a chunk for each"),
+        ("wgmma", {"tail_own": 1, "split_k": 2}, "no clusters"),
+        ("wgmma", {"tail_shared": 1, "tail_split": 2, "clusters": 999}, "run at once"),
     ],
 )
 def test_a_handler_refuses_a_tiling_that_cannot_run(kernel, change, cause):

@@ -14,6 +14,27 @@
 
 namespace nvfp4::wgmma {
 
+// out[i] = codes (i, i + 8) of a scale block. See Unpack::strided.
+template <class T>
+__device__ __forceinline__ void unpack_block(uint2 words, uint32_t (&out)[8]) {
+  if constexpr (std::is_same_v<T, __half>) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint32_t codes[4];
+      Unpack<T>::strided(permute_bytes(words.x, words.y, half ? 0x7632 : 0x5410), codes);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) out[4 * half + i] = codes[i];
+    }
+  } else {
+#pragma unroll
+    for (int byte = 0; byte < 4; ++byte) {
+      const uint32_t with_signs = permute_bytes(words.x, words.y, 0xC480 + byte * 0x1111);
+      out[2 * byte] = (with_signs & 0x000F000F) * 0x1040 & Unpack<T>::kCodeBits;
+      out[2 * byte + 1] = with_signs << 2 & Unpack<T>::kCodeBits;
+    }
+  }
+}
+
 // For reordered x. Of every four scale blocks, the lane has the whole of block t.
 template <class T, class Traits>
 class ReorderedReader {
@@ -35,13 +56,10 @@ class ReorderedReader {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       if (block % 8 == 0) scales_[r] = Unpack<T>::scales(permute_bytes(bytes_[r].x, bytes_[r].y, selector_));
+      uint32_t codes[8];
+      unpack_block<T>(words_[r], codes);
 #pragma unroll
-      for (int word = 0; word < 2; ++word) {
-        uint32_t codes[4];
-        Unpack<T>::strided(word ? words_[r].y : words_[r].x, codes);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) a[r][4 * word + i] = times_scale(codes[i], scales_[r], block / 4 % 2);
-      }
+      for (int i = 0; i < 8; ++i) a[r][i] = times_scale(codes[i], scales_[r], block / 4 % 2);
     }
   }
 

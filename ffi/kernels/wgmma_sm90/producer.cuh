@@ -1,82 +1,133 @@
-// The wgmma kernel's last warpgroup: one warp fills the pipeline, and for a small tile_m three more reorder
-// x.
+// The wgmma kernel's producer: one warp that fills the pipeline.
 #pragma once
 
-#include "kernels/common/unpack.cuh"
 #include "kernels/ptx/cluster_sm90.cuh"
 #include "kernels/ptx/sm80.cuh"
 #include "kernels/ptx/tma_sm90.cuh"
-#include "kernels/ptx/wgmma_sm90.cuh"
 #include "kernels/wgmma_sm90/schedule.cuh"
 
 namespace nvfp4::wgmma {
 
+__device__ __forceinline__ void barrier_arrive_many(uint32_t barrier, uint32_t arrivals) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Adjacent strips of a tile, which come as one box from each weight.
+struct Box {
+  uint32_t maps, column, strips;
+  uint32_t row;  // In the chunk.
+
+  static __device__ Box first(const Parameters& p, const Tile& tile) {
+    return {tile.maps, tile.column(p, 0), tile.own ? tile.own : tile.shared, 0};
+  }
+  static __device__ Box second(const Parameters& p, const Tile& tile) {
+    return {kSharedMaps, tile.shared_strip * p.strip_columns, tile.shared, tile.own * kStripRows};
+  }
+};
+
 // Copies a chunk's scales with cp.async, four bytes a lane, where TMA cannot.
-template <class Traits>
-__device__ __forceinline__ void copy_scales(const MatmulProblem& problem, Tile tile, uint32_t chunk,
-                                            uint32_t to) {
-  const uint32_t lane = threadIdx.x % 32, pitch = problem.k / 16,
-                 byte = chunk * kChunkScaleBytes + lane % 4 * 4;
-  const int rows = byte < pitch ? int(problem.n) - tile.n_begin - int(lane / 4) : 0;
-  const uint32_t first = tile.m.group * uint32_t(problem.n) + tile.n_begin + lane / 4;
-  const uint8_t* from = problem.block_scales + (uint64_t{first} * pitch + byte);
+__device__ __forceinline__ void copy_scales(const Parameters& p, const Tile& tile, Box box, uint32_t chunk,
+                                            uint32_t scales) {
+  const uint32_t lane = from_here(threadIdx.x) % 32, pitch = from_here(p.problem.k / 16);
+  const uint32_t byte = chunk * kChunkScaleBytes + lane % 4 * 4,
+                 columns = from_here(box.strips) * p.strip_columns;
+  uint32_t to = scales + box.row * kChunkScaleBytes + lane * 4;
 #pragma unroll 1
-  for (int row = 0; row < Traits::kTileN; row += 64, from += uint64_t{pitch} * 64) {
+  for (uint32_t up = 0; up <= bool(p.forms & kGated); ++up) {
+    const Weight& weight = p.problem.fusion.weights[from_here(tile.weight) + up];
+    const uint32_t n = box.column + lane / 4;
+    const int rows = byte < pitch ? weight.n - int(n) : 0;
+    const uint8_t* from =
+        weight.block_scales + (uint64_t{tile.m.group * weight.group_rows + n} * pitch + byte);
+#pragma unroll 2
+    for (int row = 0; row < columns; row += 8, from += uint64_t{pitch} * 8, to += 8 * kChunkScaleBytes)
+      copy_async<4>(to, from, row < rows);
+  }
+}
+
+// Copies a stage of gathered rows with cp.async, as TMA would lay them out. Rows past the tile's last keep
+// what the stage held, which reaches only their own accumulators.
+template <class Traits>
+__device__ __forceinline__ void gather_rows(const Parameters& p, const Tile& tile, uint32_t first_line,
+                                            uint32_t to) {
+  const Fusion& fusion = p.problem.fusion;
+  const uint32_t lane = from_here(threadIdx.x) % 32, pitch = from_here(p.problem.k * 2), shift = p.terms - 1;
+  const int lines = pitch / kLineBytes - first_line;
+  const uint8_t* const x = static_cast<const uint8_t*>(p.problem.x) + first_line * kLineBytes + lane % 8 * 16;
+#pragma unroll 2
+  for (uint32_t m = lane / 8; m < tile.m.size << shift; m += 4) {
+    const uint32_t row = min(max(__ldg(fusion.gather + tile.m.begin + (m >> shift)), 0), fusion.x_rows - 1);
+    const uint8_t* const from = x + uint64_t{row << shift | m & shift} * pitch;
 #pragma unroll
-    for (int i = 0; i < 64; i += 8) {
-      copy_async<4>(to + (row + i) * kChunkScaleBytes + lane * 4, from + uint64_t{pitch} * i, row + i < rows);
+    for (int line = 0; line < Traits::kStageLines; ++line) {
+      copy_async<16>(to + line * Traits::kBoxBytes + m * kLineBytes + (lane ^ m) % 8 * 16,
+                     from + line * kLineBytes, line < lines);
     }
   }
 }
 
-// Issues the loads of an empty stage. A whole warp calls this.
+// Issues the loads of the empty stage that is `part` of the tile's chunk number `step`. A whole warp calls
+// this.
 template <class Traits>
 __device__ __forceinline__ void load_stage(const Parameters& p, const TensorMaps& maps, uint32_t buffers,
-                                           PipelineState state, Tile tile, uint32_t chunk, int part) {
-  const uint32_t full = stage_barriers(buffers, state.stage) + kFull;
+                                           PipelineState state, const Tile& tile, uint32_t step, int part) {
+  uint32_t chunk = tile.first_chunk(p) + step;
+  if (chunk >= p.chunks) chunk -= p.chunks;
+  const bool has_second = Traits::kStrips > 1 && tile.own && tile.shared && step < tile.shared_chunks(p);
+  const Box first = Box::first(p, tile), second = Box::second(p, tile);
+  const uint32_t strips = Traits::kStrips == 1 ? 1 : first.strips + (has_second ? second.strips : 0);
+  const uint32_t barriers = stage_barriers(buffers, state.stage), full = barriers + kFull;
+  const uint32_t x = buffers + state.stage * Traits::kStageBytes;
+  const uint32_t line = (chunk * Traits::kChunkStages + part) * Traits::kStageLines;
   const uint32_t codes = buffers + p.weight_buffers + state.chunk_slot * Traits::kChunkBytes;
-  if (part == 0 && !p.scales_by_tma) {
-    copy_scales<Traits>(p.problem, tile, chunk, codes + Traits::kCodeBytes);
+  const uint32_t scales = codes + Traits::kCodeBytes;
+  const bool copies_scales = part == 0 && !p.scales_by_tma;
+
+  auto load_box = [&](Box box) {
+    const TensorMaps::Weight* from = maps.weights + from_here(box.maps);
+    const uint32_t columns = box.strips * p.strip_columns;
+#pragma unroll 1
+    for (uint32_t row = from_here(box.row); row < box.row + box.strips * kStripRows; row += columns, ++from) {
+      tma_load(codes + row * kChunkCodeBytes, from->codes, chunk * kChunkCodeBytes, box.column, tile.m.group,
+               full);
+      if (copies_scales) continue;
+      tma_load(scales + row * kChunkScaleBytes, from->block_scales, chunk * kChunkScaleBytes, box.column,
+               tile.m.group, full);
+    }
+  };
+  if (elect_one()) {
+    if (part == 0) load_box(first);
+    if (!gathers<Traits>(p)) tma_load(x, maps.x, 0, tile.m.begin * p.terms, line, full);
+    if (part == 0 && has_second) load_box(second);
+  }
+  if (__builtin_expect(copies_scales || gathers<Traits>(p), false)) {
+#pragma unroll 1
+    for (int i = 0; i < copies_scales * (1 + has_second); ++i)
+      copy_scales(p, tile, i ? second : first, chunk, scales);
+    if (gathers<Traits>(p)) gather_rows<Traits>(p, tile, line, x);
     barrier_await_copies(full);
     __syncwarp();
   }
+
+  // The phase cannot end before this arrival, so the bytes may be announced after they were asked for.
   if (!elect_one()) return;
-  const int first_m = tile.m.begin * p.terms, group = tile.m.group;
-  barrier_expect(full, Traits::kStageBytes + (part              ? 0
-                                              : p.scales_by_tma ? Traits::kChunkBytes
-                                                                : Traits::kCodeBytes));
-  if (part == 0) {
-    tma_load(codes, maps.codes, chunk * kChunkCodeBytes, tile.n_begin, group, full);
-    if (p.scales_by_tma) {
-      tma_load(codes + Traits::kCodeBytes, maps.block_scales, chunk * kChunkScaleBytes, tile.n_begin, group,
-               full);
-    }
-  }
-  tma_load(buffers + state.stage * Traits::kStageBytes, maps.x, 0, first_m,
-           (chunk * Traits::kChunkStages + part) * Traits::kStageLines, full);
+  const uint32_t row_bytes = part ? 0 : copies_scales ? kChunkCodeBytes : kChunkRowBytes;
+  barrier_expect(full, strips * kStripRows * row_bytes + (gathers<Traits>(p) ? 0 : Traits::kStageBytes));
+  if (strips < Traits::kStrips)  // On behalf of the warpgroups that have no strip.
+    barrier_arrive_many(barriers + kEmpty, (Traits::kStrips - strips) * 4 * releasing_lanes(p));
 }
 
-// Issues the first stage's loads from the warp that initialized its barriers, half a microsecond before the
-// producer could.
-template <class Traits>
-__device__ __forceinline__ void load_first_stage(const Parameters& p, const TensorMaps& maps,
-                                                 const Scheduler<Traits>& scheduler, uint32_t buffers) {
-  if (!scheduler.has(blockIdx.y)) return;
-  __syncwarp();
-  load_stage<Traits>(p, maps, buffers, PipelineState{}, scheduler[blockIdx.y], chunk_begin(p), 0);
-}
-
-// Issues the loads of all the other stages. While the pipeline first fills, only a few are in flight: they
-// complete in any order, and the later ones would delay those that are needed first.
+// Issues the loads of all stages but the first. While the pipeline first fills, only a few stages are in
+// flight: they complete in any order, and the later ones would delay those that are needed first.
 template <class Traits>
 __device__ __forceinline__ void produce(const Parameters& p, const TensorMaps& maps,
                                         const Scheduler<Traits>& scheduler, uint32_t buffers) {
   constexpr uint32_t kWindow = Traits::kChunkStages * Traits::kKWarpgroups + 1;
   PipelineState state;
   bool filling = true;
-  scheduler.for_each_tile([&](Tile tile) {
+  scheduler.for_each_tile([&](const Tile& tile) {
 #pragma unroll 1
-    for (uint32_t chunk = chunk_begin(p); chunk < chunk_end(p); ++chunk, state.next_chunk(p)) {
+    for (uint32_t step = 0; step < tile.chunks(p); ++step, state.next_chunk(p)) {
 #pragma unroll 1
       for (int part = 0; part < Traits::kChunkStages; ++part, state.next_stage(p), filling &= !state.parity) {
         if (!filling) {
@@ -84,57 +135,10 @@ __device__ __forceinline__ void produce(const Parameters& p, const TensorMaps& m
         } else if (state.stage >= kWindow) {
           barrier_wait(stage_barriers(buffers, state.stage - kWindow) + kFull, 0);
         }
-        if (!filling || state.stage) load_stage<Traits>(p, maps, buffers, state, tile, chunk, part);
+        if (!filling || state.stage) load_stage<Traits>(p, maps, buffers, state, tile, step, part);
       }
     }
   });
-}
-
-// Puts each stage of x, in place, in the order of Unpack::strided. A warp takes eight lines at a time, and a
-// lane the 16 k that it would hold as B fragments.
-template <class Traits>
-__device__ __forceinline__ void reorder(const Parameters& p, const Scheduler<Traits>& scheduler,
-                                        uint32_t buffers, int warp) {
-  constexpr int kAtomBytes = 8 * kLineBytes, kAtoms = Traits::kStageBytes / kAtomBytes;
-  constexpr int kLast = kReorderingWarps - 1, kReadAhead = 4;
-  const uint32_t lane = threadIdx.x % 32;
-  const uint32_t from = lane / 4 * kLineBytes + (lane % 4 * 2 ^ lane / 4) * 16;
-  const uint32_t to = lane % 8 * kLineBytes + (lane / 8 ^ lane % 8) * 16;
-  PipelineState state;
-  scheduler.for_each_tile([&](Tile) {
-#pragma unroll 1
-    for (uint32_t left = chunk_count(p) * Traits::kChunkStages; left; --left, state.next_stage(p)) {
-      const uint32_t barriers = stage_barriers(buffers, state.stage);
-      const uint32_t first = buffers + state.stage * Traits::kStageBytes + warp * kAtomBytes;
-      uint4 ahead[kReadAhead][2];
-      auto values = [&](int atom) -> auto& { return ahead[atom / kReorderingWarps % kReadAhead]; };
-      auto exists = [&](int atom) {
-        return atom + kLast < kAtoms || (atom < kAtoms && atom + warp < kAtoms);
-      };
-      auto read = [&](int atom) {
-        if (!exists(atom)) return;
-        values(atom)[0] = shared_at<uint4>(first + from + atom * kAtomBytes);
-        values(atom)[1] = shared_at<uint4>(first + (from ^ 16) + atom * kAtomBytes);
-      };
-      barrier_wait(barriers + kFull, state.parity);
-#pragma unroll
-      for (int i = 0; i < kReadAhead; ++i) read(i * kReorderingWarps);
-#pragma unroll
-      for (int atom = 0; atom < kAtoms; atom += kReorderingWarps) {
-        if (!exists(atom)) break;
-        uint32_t pairs[2][4];
-        interleave(values(atom)[0], pairs[0]), interleave(values(atom)[1], pairs[1]);
-        read(atom + kReadAhead * kReorderingWarps);
-        __syncwarp();
-        store_fragments(first + to + atom * kAtomBytes, pairs[0]);
-        store_fragments(first + (to ^ 64) + atom * kAtomBytes, pairs[1]);
-      }
-      fence_async_proxy();
-      __syncwarp();
-      barrier_arrive(barriers + kReordered, lane == 0);
-    }
-  });
-  if (p.split_k > 1) named_barrier_arrive(kMainloopDone, Traits::kPipelineReaders);
 }
 
 }  // namespace nvfp4::wgmma

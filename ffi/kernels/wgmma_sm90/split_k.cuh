@@ -1,101 +1,168 @@
-// The wgmma kernel's split-K reductions: over a block's warpgroups, then over the cluster's blocks.
+// The wgmma kernel's split-K reduction: a reduce-scatter among peers, the warps that have the same n.
 //
-// Both reuse the pipeline's buffers, so they start after the kMainloopDone barrier.
+// Peers lie in different blocks and, where tile_n is 64, in different warpgroups. Each finishes a run of the
+// fragments, for which all of them send it their partial sums. Sums go in the order of the peers, so every
+// run gives the same bits.
+//
+// A cluster exchanges through shared memory, which is quicker. But clusters of more than two reach only some
+// of the SMs, so the tail exchanges through scratch memory, in L2.
 #pragma once
 
+#include "kernels/common/unpack.cuh"
 #include "kernels/ptx/cluster_sm90.cuh"
+#include "kernels/ptx/global_sm80.cuh"
 #include "kernels/ptx/sm80.cuh"
-#include "kernels/ptx/wgmma_sm90.cuh"
 #include "kernels/wgmma_sm90/store.cuh"
 
 namespace nvfp4::wgmma {
 
-constexpr int kFragmentBytes = 32 * sizeof(float4);
+constexpr int kFragmentBytes = WgmmaTiling::kFragmentBytes;
 
-// Adds the other warpgroups' accumulators to those of the first. Returns whether this warp is in the first.
+// One warp's part. A block receives [warp][sender][fragment], where warps count from the first whose K is
+// split.
 template <class Traits>
-__device__ __forceinline__ bool reduce_warpgroups(uint32_t buffers, int warp,
-                                                  float (&accumulators)[Traits::kAccumulators]) {
-  constexpr int kFragments = Traits::kAccumulators / 4;
-  auto partial = [&](int warp, int i) -> float4& {
-    return shared_at<float4>(buffers + (warp * kFragments + i) * kFragmentBytes + threadIdx.x % 32 * 16);
-  };
-  if (warp >= Traits::kNWarps) {
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) partial(warp, i) = fragment(accumulators, i);
-    named_barrier_arrive(kWarpgroupPartialsStored, 32 * Traits::kConsumerWarps);
-    return false;
-  }
-  named_barrier_wait(kWarpgroupPartialsStored, 32 * Traits::kConsumerWarps);
-#pragma unroll
-  for (int warpgroup = 1; warpgroup < Traits::kKWarpgroups; ++warpgroup) {
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) {
-      const float4 v = partial(warp + warpgroup * Traits::kNWarps, i);
-      accumulators[4 * i] += v.x, accumulators[4 * i + 1] += v.y;
-      accumulators[4 * i + 2] += v.z, accumulators[4 * i + 3] += v.w;
-    }
-  }
-  fence_accumulators(accumulators);
-  return true;
-}
+class ReduceScatter {
+  static constexpr int kKWarpgroups = Traits::kKWarpgroups, kBatch = Traits::kFragmentBatch;
+  static constexpr int kBatchBytes = kBatch * kFragmentBytes;
 
-// A warp's part in the reduce-scatter across the cluster. Warp w's accumulators go to the block of rank
-// w % split_k. There, the split_k warps from `first_warp` on divide those fragments among them.
-struct ScatterRole {
-  int first_warp, destination;
+ public:
+  static constexpr int kPairBatches = ceil_div(Traits::kFragments / kBatch, 2 * kKWarpgroups);
 
-  __device__ ScatterRole(const Parameters& p, int warp)
-      : destination(p.split_k > 1 ? uint32_t(warp) % p.split_k : 0) {
-    first_warp = warp - destination;
+  __device__ ReduceScatter(const Parameters& p, const Tile& tile, uint32_t warp)
+      : p_(p),
+        rank_(tile.rank),
+        first_block_(tile.tail_index - tile.rank),
+        warp_(kKWarpgroups > 1 ? warp : warp - 4 * tile.own),
+        peer_(kKWarpgroups > 1 ? warp / 4 * p.ranks + tile.rank : tile.rank),
+        batches_(ceil_div<uint32_t>(tile.m.size * p.terms, 8 * kBatch)) {}
+
+  // The batches of fragments that it finishes.
+  __device__ uint32_t first_batch() const { return min(peer_ * p_.peer_batches, batches_); }
+  __device__ uint32_t end_batch() const { return min((peer_ + 1) * p_.peer_batches, batches_); }
+
+  // This reuses the pipeline's buffers.
+  __device__ __forceinline__ void send_in_cluster(uint32_t buffers,
+                                                  const float (&accumulators)[Traits::kAccumulators]) const {
+    const uint32_t barrier = reduction_barrier(buffers);
+    named_barrier_wait(kMainloopDone, Traits::kPipelineReaders);
+    cluster_arrive();
+    if (elect_one())
+      barrier_expect(barrier, (p_.ranks - 1) * kKWarpgroups * (end_batch() - first_batch()) * kBatchBytes);
+    cluster_wait();
+    send(accumulators, [&](uint32_t rank, uint32_t offset, int i, float4 v) {
+      if (rank == rank_) {
+        shared_at<float4>(buffers + offset + i * kFragmentBytes) = v;
+      } else {
+        store_async(map_to_rank(buffers + offset, rank) + i * kFragmentBytes, v, map_to_rank(barrier, rank));
+      }
+    });
   }
 
-  // The warp whose n this one stores. It may lie past the tile's last.
-  __device__ int stored_warp(const Parameters& p) const {
-    return p.split_k > 1 ? first_warp + cluster_rank() : first_warp;
+  __device__ __forceinline__ void wait_in_cluster(uint32_t buffers) const {
+    if (kKWarpgroups > 1) named_barrier_wait(kPartialsStored, 32 * Traits::kConsumerWarps);
+    barrier_wait<Scope::kCluster>(reduction_barrier(buffers), 0);
   }
-};
 
-// Reduce-scatters the accumulators across the cluster, adding them in the order of the ranks, and stores y.
-// A block receives them as [first_warp / split_k][sender's rank][fragment].
-template <class T, class Traits>
-__device__ __forceinline__ void reduce_cluster_and_store(const Parameters& p, Tile tile, ScatterRole role,
-                                                         const TileStore<T>& tile_store, uint32_t buffers,
-                                                         const float (&accumulators)[Traits::kAccumulators]) {
-  constexpr int kFragments = Traits::kAccumulators / 4;
-  const int split_k = p.split_k, fragments = ceil_div<uint32_t>(tile.m.size * p.terms, 8);
-  const uint32_t received = buffers + role.first_warp * kFragments * kFragmentBytes + threadIdx.x % 32 * 16;
-  const uint32_t barrier = reduction_barrier(buffers);
-  const uint32_t slot = received + cluster_rank() * kFragments * kFragmentBytes;
-  const bool stays = role.destination == cluster_rank();
-  cluster_arrive();
-  cluster_wait();
-  if (stays) {
+  __device__ void prefetch_flags() const { prefetch_to_l2(flag(rank_, 0)); }
+
+  // Nothing clears scratch memory before a launch. So a raised flag is a random 64-bit number, which no data
+  // holds, and its reader lowers it again. Blocks wait only for their neighbours in the grid, and that has no
+  // more blocks than the GPU has SMs.
+  __device__ __forceinline__ void send_in_scratch(const float (&accumulators)[Traits::kAccumulators]) const {
+    send(accumulators, [&](uint32_t rank, uint32_t offset, int i, float4 v) {
+      __stcg(reinterpret_cast<float4*>(partials(rank) + offset + i * kFragmentBytes), v);
+    });
+  }
+
+  __device__ __forceinline__ void wait_in_scratch() const {
+    __syncwarp();
+    const uint32_t other = threadIdx.x % 32;
+    if (other < p_.ranks) store_release(flag(other, rank_), p_.raised);
+    uint64_t* const incoming = flag(rank_, min(other, p_.ranks - 1u));
+    while (!__all_sync(~0u, load_acquire(incoming) == p_.raised)) continue;
+    __syncwarp();
+    if (other < p_.ranks) *incoming = 0;
+    __syncwarp();
+  }
+
+  template <bool kInCluster>
+  __device__ __forceinline__ void sum(uint32_t buffers, uint32_t batch, float4 (&sums)[kBatch]) const {
+    constexpr int kAtOnce = kKWarpgroups > 1 ? 2 * kKWarpgroups : kInCluster ? 2 : 4;
 #pragma unroll
-    for (int i = 0; i < kFragments; ++i)
-      shared_at<float4>(slot + i * kFragmentBytes) = fragment(accumulators, i);
-  } else {
-    const uint32_t to = map_to_rank(slot, role.destination), arrival = map_to_rank(barrier, role.destination);
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) {
-      if (i < fragments) store_async(to + i * kFragmentBytes, fragment(accumulators, i), arrival);
-    }
-  }
-  if (elect_one()) barrier_expect(barrier, stays ? (split_k - 1) * fragments * kFragmentBytes : 0);
-  named_barrier_wait(kBlockPartialsStored, 32 * Traits::kNWarps);  // Overlaps the other blocks' stores.
-  barrier_wait<Scope::kCluster>(barrier, 0);
-  if (role.stored_warp(p) >= Traits::kNWarps) return;
-
-  auto partial = [&](int rank, int i) {
-    return shared_at<float4>(received + (rank * kFragments + i) * kFragmentBytes);
-  };
-  const int sharing_warps = min(split_k, Traits::kNWarps - role.first_warp);
-  tile_store.template store<1>(role.destination, sharing_warps, fragments, [&](int i) {
-    float4 sum = partial(0, i) + partial(1, i);
+    for (float4& sum : sums) sum = {};
 #pragma unroll 1
-    for (int rank = 2; rank < split_k; ++rank) sum = sum + partial(rank, i);
+    for (uint32_t first = 0; first < peers(); first += kAtOnce) {
+      float4 parts[kAtOnce][kBatch] = {};
+#pragma unroll
+      for (int s = 0; s < kAtOnce; ++s) {
+        if (s && first + s >= peers()) continue;
+        const uint32_t offset = offset_of(warp_, first + s) + (batch - first_batch()) * kBatchBytes;
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          parts[s][i] =
+              kInCluster
+                  ? shared_at<float4>(buffers + offset + i * kFragmentBytes)
+                  : __ldcg(reinterpret_cast<const float4*>(partials(rank_) + offset + i * kFragmentBytes));
+        }
+      }
+#pragma unroll
+      for (int s = 0; s < kAtOnce; ++s) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) sums[i] = sums[i] + parts[s][i];
+      }
+    }
+    constexpr float kUnit = Unpack<typename Traits::T>::kUnit;
+#pragma unroll
+    for (float4& v : sums) v = {v.x * kUnit, v.y * kUnit, v.z * kUnit, v.w * kUnit};
+  }
+
+  // The same for its fragment number i, in a cluster of two, and still in the operands' unit.
+  __device__ __forceinline__ float4 sum_in_pair(uint32_t buffers, int i) const {
+    constexpr int kSenderBytes = kPairBatches * kBatchBytes;
+    const uint32_t first = buffers + warp_ * 2 * kKWarpgroups * kSenderBytes +
+                           threadIdx.x % 32 * sizeof(float4) + i * kFragmentBytes;
+    float4 sum = shared_at<float4>(first);
+#pragma unroll
+    for (int sender = 1; sender < 2 * kKWarpgroups; ++sender)
+      sum = sum + shared_at<float4>(first + sender * kSenderBytes);
     return sum;
-  });
-}
+  }
+
+ private:
+  __device__ uint32_t peers() const { return p_.ranks * kKWarpgroups; }
+
+  __device__ uint32_t offset_of(uint32_t warp, uint32_t sender) const {
+    return (warp * peers() + sender) * p_.peer_batches * kBatchBytes + threadIdx.x % 32 * sizeof(float4);
+  }
+
+  // Calls store(rank, offset, i, fragment) for fragment i of each batch.
+  template <class Store>
+  __device__ __forceinline__ void send(const float (&accumulators)[Traits::kAccumulators],
+                                       Store store) const {
+    uint32_t rank = 0, warp = kKWarpgroups > 1 ? warp_ % 4 : warp_, place = 0;
+#pragma unroll
+    for (int batch = 0; batch < Traits::kFragments / kBatch; ++batch) {
+      if (batch < batches_) {
+        const uint32_t offset = offset_of(warp, peer_) + place * kBatchBytes;
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) store(rank, offset, i, fragment(accumulators, batch * kBatch + i));
+      }
+      if (++place == p_.peer_batches) place = 0, ++rank;
+      if (kKWarpgroups > 1 && rank == p_.ranks) rank = 0, warp += 4;
+    }
+  }
+
+  // A block's scratch memory has a flag for each of its warps and each sender, and then the partial sums.
+  __device__ uint8_t* scratch(uint32_t rank) const {
+    return p_.scratch + (first_block_ + rank) * p_.block_scratch_bytes;
+  }
+  __device__ uint8_t* partials(uint32_t rank) const { return scratch(rank) + WgmmaTiling::kFlagBytes; }
+  __device__ uint64_t* flag(uint32_t rank, uint32_t sender) const {
+    return reinterpret_cast<uint64_t*>(scratch(rank)) + (warp_ * WgmmaTiling::kMaxSplitK + sender);
+  }
+
+  const Parameters& p_;
+  const uint32_t rank_, first_block_, warp_, peer_, batches_;
+};
 
 }  // namespace nvfp4::wgmma

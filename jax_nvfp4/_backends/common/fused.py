@@ -41,7 +41,7 @@ class FusedBackend(Backend):
         """`x` as the kernel reads it."""
         return x
 
-    def scratch(self, problem: Problem) -> list[jax.ShapeDtypeStruct]:
+    def scratch(self, plan: Plan, problem: Problem) -> list[jax.ShapeDtypeStruct]:
         """Memory that its handler works in, as results that come before all others."""
         return []
 
@@ -83,7 +83,7 @@ class FusedBackend(Backend):
             attributes["activation"] = np.int32(1 + list(ACTIVATIONS).index(fusion.activation))
         # The products that a combination sums go through scratch memory, which is one more result.
         products = [jax.ShapeDtypeStruct((problem.m, problem.results[0].shape[1]), np.float32)]
-        scratch = self.scratch(problem)
+        scratch = self.scratch(plan, problem)
         results = scratch + problem.results + (products if problem.combined else [])
         required = x, w.codes, w.block_scales, w.scale_bits
         outputs = extension.custom_call(self.handler, results, required, optional, plan.tiling, **attributes)
