@@ -32,7 +32,7 @@ class WgmmaFp8Backend(TensorCoreBackend):
     def fuses(self, problem: Problem, gpu: Gpu | None) -> AbstractSet[str]:
         return {"norm", "norm_offset", "gather", "weights", "gated", "combine", "residual"}
 
-    def scratch(self, problem: Problem) -> list[jax.ShapeDtypeStruct]:
+    def scratch(self, plan: Plan, problem: Problem) -> list[jax.ShapeDtypeStruct]:
         """For the quantized x, and its scales."""
         m, k = problem.m, problem.k
         return [jax.ShapeDtypeStruct((m, k), jnp.uint8), jax.ShapeDtypeStruct((m,), jnp.float32)]
