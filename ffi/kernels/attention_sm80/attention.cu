@@ -110,7 +110,7 @@ class Mainloop {
 
   __device__ void store_partial(int heads) {
     auto& rows = shared_.of_warps[warp_ / kHalves];
-    if constexpr (kHalves == 2) named_barrier_wait(1 + warp_ / 2, 64);
+    if constexpr (kHalves == 2) __syncthreads();  // The exchanges of scores used these rows.
     sum_ += __shfl_xor_sync(~0u, sum_, 1);
     sum_ += __shfl_xor_sync(~0u, sum_, 2);
     if (t_ == 0 && warp_ % kHalves == 0) *reinterpret_cast<float4*>(rows[g_] + kDim) = {largest_, sum_};
