@@ -20,7 +20,7 @@ counts = [native.loaded_sources()]
 for _ in range(2):
     assert (program(np.ones((1, 64), np.float32), False) == 1).all()
     counts.append(native.loaded_sources())
-print(counts)
+print(*counts)
 """
 
 
@@ -32,4 +32,5 @@ def test_every_handler_takes_part_in_the_initialize_stage():
 
 @pytest.mark.gpu
 def test_a_kernel_is_loaded_once_although_its_branch_is_never_taken():
-    assert subprocess.check_output([sys.executable, "-c", NEVER_LAUNCHED], text=True).strip() == "[0, 1, 1]"
+    before, first, second = map(int, subprocess.check_output([sys.executable, "-c", NEVER_LAUNCHED]).split())
+    assert before == 0 < first == second

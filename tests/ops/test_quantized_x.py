@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from forcing import each_4_bit_matmul, each_dtype
+from forcing import each_4_bit_matmul, each_dtype, require
 from oracle import BF16, F32, TOLERANCE, dense, error, f64, normal, random_weight, same_bits
 
 import jax_nvfp4 as nvfp4
@@ -52,6 +52,7 @@ def test_zero_and_non_finite_rows_stay_to_themselves(matmul, input_scale):
 
 @each_4_bit_matmul
 def test_two_packed_arrays(matmul):
+    require(matmul.implementation)
     x, w, bias = random_weight(2, K, 3, seed=3).T, random_weight(K, N), normal(N)
     y = nvfp4.matmul(x, w, bias, implementation=matmul.implementation)
     assert y.dtype == x.dtype
