@@ -181,7 +181,9 @@ def fp8(forms, m, k, n, dtype=BF16, groups=None, offset=0):
         if offset
         else [function(arrays)]
     )
-    for y, expected in zip(ys, fused_forms.run(call | {"implementation": "xla"}), strict=True):
+    with jax.default_device("cpu"):  # Under a sanitizer, compiling the specification for a GPU can hang.
+        specified = fused_forms.run(call | {"implementation": "xla"})
+    for y, expected in zip(ys, specified, strict=True):
         assert error(y, expected) < 1e-2, forms
     print("fp8", forms, flush=True)
 
