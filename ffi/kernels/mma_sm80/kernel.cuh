@@ -33,6 +33,8 @@ template <class C>
 class Mainloop {
   using Chunk = XChunk<C>;
   static constexpr int kFragments = C::kFragments;
+  // On SM100 this kernel would spill a value that the others keep in a register.
+  static constexpr bool kIsCrowded = std::is_same_v<C, Config<__half, 1, Variant::kGrouped>>;
 
  public:
   __device__ Mainloop(const Parameters& p, uint32_t shared) : p_(p), shared_(shared) {}
@@ -51,7 +53,8 @@ class Mainloop {
   // Fills the warp's partials. With no chunk of its own, they are zeros.
   __device__ __forceinline__ void run(const Pass& pass) {
     if (threadIdx.z * kTileN >= pass.n_size) return;
-    const uint32_t lane = lane_index<C>(), partial_stride = opaque(blockDim.z * p_.tile_bytes);
+    const uint32_t lane = lane_index<C>(), stride = blockDim.z * p_.tile_bytes;
+    const uint32_t partial_stride = kIsCrowded ? stride : opaque(stride);
     const uint32_t lane_partials = shared_ + p_.warp_partials + lane % 4 * p_.m_pair_bytes +
                                    threadIdx.y * kPartialBytes + (lane / 4 ^ lane % 4 * 2) * 16;
     const uint32_t first_partial = opaque(lane_partials + threadIdx.z * p_.tile_bytes);

@@ -46,14 +46,6 @@ class Norm {
   static constexpr bool kFloat16 = std::is_same_v<X, __half>;
 
  public:
-  // Which of `apply` and `apply_in_place` a kernel calls. Code for Blackwell has too few registers for the
-  // first.
-#if __CUDA_ARCH__ >= 1000
-  static constexpr bool kInRegisters = false;
-#else
-  static constexpr bool kInRegisters = std::is_same_v<X, __nv_bfloat16>;
-#endif
-
   using Vectors = uint4[8][C::kFragments][1];  // A lane's part of a chunk, in runs of 8 k.
 
   __device__ Norm(const Parameters& p, uint32_t shared) : p_(p), shared_(shared) {
@@ -103,7 +95,7 @@ class Norm {
     times_gain<2>(x);
   }
 
-  // For any type, a row at a time in shared memory. address_of(m, i) is that of a row's i-th 16 bytes.
+  // For the other types, a row at a time in shared memory. address_of(m, i) is that of a row's i-th 16 bytes.
   template <class Address>
   __device__ __forceinline__ void apply_in_place(int rows, Address address_of) {
     if (!p_.has<C>(kNorm)) return;

@@ -77,7 +77,7 @@ struct XChunk {
     const uint32_t first = buffer + m * kRowBytes + lane % 4 * kLaneVectors * 16 + swizzle(m, lane % 4);
     wait_copies<0>();
     __syncwarp();
-    if constexpr (!Norm<C>::kInRegisters) {
+    if constexpr (!std::is_same_v<X, __nv_bfloat16>) {
       norm.apply_in_place(rows, [&](uint32_t row, uint32_t vector) {
         return buffer + row * kRowBytes + (vector * 16 ^ swizzle(row, vector / kLaneVectors % 4));
       });
@@ -94,7 +94,7 @@ struct XChunk {
         }
       }
     }
-    if constexpr (Norm<C>::kInRegisters) norm.apply(vectors);
+    if constexpr (std::is_same_v<X, __nv_bfloat16>) norm.apply(vectors);
 #pragma unroll
     for (int run = 0; run < 8; ++run) {
 #pragma unroll
