@@ -32,9 +32,21 @@ def test_only_the_b200_chooses_it_and_only_for_4_bit_x():
     assert "not scaled_matmul: K = 96" in plan(100, k=96).reason
 
 
+def last_hlo(folder, function, *arguments):
+    """The program after XLA's last pass. From jax 0.12 on, the passes end where they need cuDNN itself."""
+    try:
+        compile_for_gpu(
+            function, *arguments, capability=100, xla_dump_to=str(folder), xla_dump_hlo_pass_re=".*"
+        )
+    except jax.errors.JaxRuntimeError as error:
+        if "deviceless cuDNN compilation is not enabled" not in str(error):
+            raise
+    return max(folder.glob("module_*.[0-9][0-9][0-9][0-9].*.txt")).read_text()
+
+
 @needs_compiler
 @pytest.mark.parametrize("split", [None, "n", "k", "k, by hand"])
-def test_cudnn_gets_the_stored_codes(split):
+def test_cudnn_gets_the_stored_codes(split, tmp_path):
     """With one B200 or two. No copy of the weight is made, packed or dense."""
     if extension.architecture_for(100) is None:
         pytest.skip("the module was not built for it")
@@ -52,7 +64,7 @@ def test_cudnn_gets_the_stored_codes(split):
         )
         if split == "k, by hand":
             product = jax.shard_map(product, mesh=mesh, in_specs=specs, out_specs=jax.P("x"))
-    text = compile_for_gpu(product, x, w, capability=100).as_text()
+    text = last_hlo(tmp_path, product, x, w)
     assert text.count('custom_call_target="__cudnn$blockScaledDot"') == 1
     rows, columns = N // (1 + (split == "n")), K // (1 + (split not in (None, "n")))
     made_by = re.findall(rf"= \w+\[(?:1,)?{rows},(?:{columns}|{columns // 2})\]\S* (\w+)\(", text)

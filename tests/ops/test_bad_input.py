@@ -35,7 +35,7 @@ BAD_VALUES = {
     r"blocked along its last axis. Pass w.T": lambda: matmul(X[:, :8], W.T),
     r"bias must have shape \(8,\).*got \(4, 8\)": lambda: matmul(X, W, X[:, :8]),
     r"implementation must be one of.*got 'cuda'": lambda: matmul(X, W, implementation="cuda"),
-    r"quantize_x must be one of False, True, got 'no'": lambda: matmul(X, W, quantize_x="no"),
+    r"quantize_x must be one of False, True, 'fp8', got 'no'": lambda: matmul(X, W, quantize_x="no"),
     r"quantize_x must be.*got 'static'": lambda: nvfp4.explain(X, W, quantize_x="static"),
     r"per_row must be one of False, True, got 'no'": lambda: quantize(A, per_row="no"),
     r"needs a dense x and quantize_x=True": lambda: matmul(X, W, input_scale=1.0),
