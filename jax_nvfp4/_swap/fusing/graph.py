@@ -260,7 +260,8 @@ def _is_opened(eqn: Equation) -> bool:
     shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
     layouts = (*eqn.params["in_layouts"], *eqn.params["out_layouts"])
     is_plain = not any(isinstance(s, jax.sharding.Sharding) for s in shardings) and not any(layouts)
-    is_plain &= eqn.ctx.compute_type is None and not eqn.ctx.xla_metadata
+    # Before jax 0.12, the context holds `compute_on` too.
+    is_plain &= getattr(eqn.ctx, "compute_type", None) is None and not eqn.ctx.xla_metadata
     return is_plain and len(walker.unclosed(eqn.params["jaxpr"]).eqns) <= _MOST_OPENED_EQUATIONS
 
 
