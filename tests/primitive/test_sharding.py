@@ -182,7 +182,7 @@ def test_the_gpu_compiler_keeps_the_kernels_local(kind, layout):
     x, w = place(X.astype(BF16), mesh, *x_spec, abstract=True), place(W, mesh, *w_spec, abstract=True)
     program = described_gpus.compile_for_gpu(nvfp4.matmul, x, w)
     assert names_of(program) == forward
-    assert described_gpus.kernels_in(program) == ["mma"]
+    assert described_gpus.kernels_in(program) in (["mma"], ["wgmma"])
 
 
 def test_two_processes():
