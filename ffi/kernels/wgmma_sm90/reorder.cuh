@@ -54,7 +54,7 @@ __device__ __forceinline__ void reorder(const Parameters& p, const Scheduler<Tra
       }
       fence_async_proxy();
       __syncwarp();
-      barrier_arrive(barriers + kReordered, lane == 0);
+      barrier_arrive(barriers + kReordered, lane < reordering_lanes<Traits>(p));
     }
   });
   if (in_cluster<Traits>(p)) named_barrier_arrive(kMainloopDone, Traits::kPipelineReaders);

@@ -246,6 +246,12 @@ __device__ __forceinline__ Tile& kept_tile(uint32_t buffers, uint32_t warp) {
 // Where cp.async brings the scales, every lane that read them has to release their stage.
 __device__ __forceinline__ uint32_t releasing_lanes(const Parameters& p) { return p.scales_by_tma ? 1 : 32; }
 
+// Likewise where it brings x, for the warps that reorder that.
+template <class Traits>
+__device__ __forceinline__ uint32_t reordering_lanes(const Parameters& p) {
+  return gathers<Traits>(p) ? 32 : 1;
+}
+
 // With a gate, lanes 0 to 15 have gate, and the others have the same n of up.
 __device__ __forceinline__ bool is_up_lane() { return threadIdx.x & 16; }
 

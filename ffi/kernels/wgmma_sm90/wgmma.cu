@@ -169,7 +169,8 @@ __device__ __forceinline__ void set_up(const Parameters& p, const TensorMaps& ma
     const uint32_t barriers = stage_barriers(buffers, warp);
     barrier_init(barriers + kFull, 1);
     barrier_init(barriers + kEmpty, Traits::kNWarps * releasing_lanes(p));
-    if (Traits::kReordersX) barrier_init(barriers + kReordered, kReorderingWarps);
+    if (Traits::kReordersX)
+      barrier_init(barriers + kReordered, kReorderingWarps * reordering_lanes<Traits>(p));
     if (warp == 0) barrier_init(reduction_barrier(buffers), Traits::kConsumerWarps);
     fence_barrier_init(), fence_async_proxy();
   } else if (const int i = warp - WgmmaTiling::kMaxStages; i < kMaxWeights) {
