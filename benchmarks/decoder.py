@@ -4,11 +4,12 @@ Times are the host's clock around `models.stream` with its default settings, so 
 user waits for. The NVFP4 model comes from `models.load`. The bf16 one has the same attention and loop.
 "fp8" is the NVFP4 model with `quantize_x="fp8"`. The head is dense unless a recipe says otherwise.
 
-Each model loads and compiles in a process of its own, all at once. Then they are timed one after another.
+The forms of one model load and compile at once, each in its own process, and are then timed in turn.
 """
 
 import argparse
 import dataclasses
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -161,7 +162,7 @@ def _measure() -> list[dict[str, Any]]:
     return list(_sessions.pop().rows())
 
 
-def decoders(contenders: Sequence[Contender]) -> Iterator[dict[str, Any]]:
+def _side_by_side(contenders: Sequence[Contender]) -> Iterator[dict[str, Any]]:
     processes = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in contenders]
     preparing = [process.submit(_prepare, one) for process, one in zip(processes, contenders, strict=True)]
     errors = [one.exception() for one in preparing]
@@ -169,6 +170,12 @@ def decoders(contenders: Sequence[Contender]) -> Iterator[dict[str, Any]]:
         with process:
             failure = {"model": contender.model, "peer": contender.peer, "failed": repr(error)[:500]}
             yield from [failure] if error else process.submit(_measure).result()
+
+
+def decoders(contenders: Sequence[Contender]) -> Iterator[dict[str, Any]]:
+    """One model at a time: together they outgrow an H200's memory."""
+    for _, forms in itertools.groupby(contenders, lambda one: one.model):
+        yield from _side_by_side(list(forms))
 
 
 def _size(text: str) -> tuple[int, int]:
