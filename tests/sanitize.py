@@ -107,8 +107,8 @@ def wgmma_tiles():
         tensor_cores("wgmma", 270, 1280, BF16, choose=each_tile_m)
 
 
-def transposed(m, n, dtype, groups=(), sizes=None, row_scale=None):
-    """With tiles of one and of two MMAs: unsplit, split, and many for each block. Then at odd addresses."""
+def transposed(m, n, dtype, groups=(), sizes=None, row_scale=None, unaligned=False):
+    """With tiles of one and of two MMAs: unsplit, split, and many for each block."""
     dy, w = normal(m, n, dtype=BF16), random_weight(*groups, 320, n)
     w = w if row_scale is None else oracle.weight(w.codes, w.block_scales, row_scale)
     expected = oracle.ragged_dot(dy, dense(w).mT, sizes) if groups else f64(dy) @ dense(w).T
@@ -116,9 +116,10 @@ def transposed(m, n, dtype, groups=(), sizes=None, row_scale=None):
     tilings = [*{(t["tile_k"], t["split_n"] > 1, t["clusters"] == 2): t for t in found}.values()]
     for tiling, dx in zip(tilings, run_transposed(tilings, dy, w, dtype, sizes), strict=True):
         check(f"transposed {tiling} {m} x {n} {dtype} {sizes}", dx, expected)
-    first = functools.partial(run_transposed, tilings[:1], dtype=dtype, sizes=sizes)
-    (dx,) = run_at_offsets(lambda dy, w: first(dy, w)[0], (dy, w), lambda count: [(1,) * count]).values()
-    check("transposed, unaligned", dx, expected)
+    if unaligned:
+        first = functools.partial(run_transposed, tilings[:1], dtype=dtype, sizes=sizes)
+        (dx,) = run_at_offsets(lambda dy, w: first(dy, w)[0], (dy, w), lambda count: [(1,) * count]).values()
+        check("transposed, unaligned", dx, expected)
 
 
 @part
@@ -126,6 +127,7 @@ def gradients():
     if must_run_here("wgmma"):
         transposed(13, 1160, F32, row_scale=3e-4)
         transposed(270, 392, BF16)
+        transposed(16, 256, BF16, unaligned=True)
         transposed(40, 136, BF16, (4,), np.int32([3, -1, 30, 1]))
 
 

@@ -1,6 +1,7 @@
 """A write to a swapped layer is used or refused, and never ignored."""
 
 import folders
+import jax
 import numpy as np
 import pytest
 from flax import nnx
@@ -103,4 +104,6 @@ def test_unknown_options_are_refused():
 def test_a_layer_asks_for_its_own_precision():
     layer = build(lambda rngs: nnx.Linear(D, D, precision="highest", rngs=rngs))
     nnx4.quantize_model(layer)
-    assert "HIGHEST" in nnx.jit(lambda layer, x: layer(x)).lower(layer, X).as_text()
+    # The CPU's kernel has only one precision.
+    traced = jax.jit(lambda layer, x: layer(x)).trace(layer, X)
+    assert "HIGHEST" in traced.lower(lowering_platforms=("tpu",)).as_text()
