@@ -42,7 +42,7 @@ endfunction()
 
 # Each vector path enables its own instructions, function by function, so no flag here names a CPU.
 file(GLOB cpu_kernels CONFIGURE_DEPENDS ffi/kernels/cpu/*.cc)
-nvfp4_add_module(_cpu ffi/handlers/cpu.cc ${cpu_kernels})
+nvfp4_add_module(_cpu ffi/handlers/cpu.cc ffi/handlers/cpu_attention.cc ${cpu_kernels})
 if(NOT NVFP4_ARCHS)
   return()
 endif()

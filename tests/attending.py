@@ -65,11 +65,17 @@ class Token:
             **{name: (normal(self.head_dim) / 4 + (not self.gated)).astype(self.dtype) for name in gains},
         }
 
-    def run_kernel(self, operands, tiling):
+    def run_kernel(self, operands, tiling, **attributes):
         operation, heads = self.operation, dict.fromkeys("qkv" if self.appends else "q", operands["joined"])
         offsets = dict(zip("kv", operation.offsets, strict=True))
         return kernel.attend_token(
-            operands | heads, self.group, offsets, operation.preparation, operation.scale, tiling
+            operands | heads,
+            self.group,
+            offsets,
+            operation.preparation,
+            operation.scale,
+            tiling,
+            **attributes,
         )
 
     def expected(self, operands):

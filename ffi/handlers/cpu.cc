@@ -1,31 +1,33 @@
-// The module jax_nvfp4._cpu, with the handlers of products on a CPU. It needs no CUDA.
+// The module jax_nvfp4._cpu, with the handlers for a CPU. It needs no CUDA.
 //
-// The calls are those of problem.h. The attribute `path`, a position in PATHS, forces a vector path. Without
-// it the machine that runs the program takes its fastest.
+// The calls are those of problem.h and cpu_attention.h. The attribute `path`, a position in PATHS, forces a
+// vector path. Without it the machine that runs the program takes its fastest.
 #include "kernels/cpu/cpu.h"
 
 #include <nanobind/nanobind.h>
 
+#include "handlers/cpu_attention.h"
 #include "handlers/problem.h"
 
 namespace nvfp4 {
 namespace {
 
-ffi::Error run(decltype(cpu::matmul) product, const MatmulProblem& problem, ffi::ThreadPool pool,
+template <class Kernel, class Problem>
+ffi::Error run(Kernel kernel, const Problem& problem, ffi::ThreadPool pool,
                const ffi::Dictionary& attributes) {
   const size_t path = find_integer(attributes, "path").value_or(0);
   if (path >= cpu::supported_paths().size()) return invalid_argument("this CPU has no such vector path");
 
   const cpu::ThreadPool threads = {pool.num_threads(), [&](auto job) { pool.Schedule(std::move(job)); }};
-  if (product(problem, *cpu::supported_paths()[path], threads)) return ffi::Error::Success();
-  return {ffi::ErrorCode::kResourceExhausted, "jax_nvfp4: out of memory for the rows of x"};
+  if (kernel(problem, *cpu::supported_paths()[path], threads)) return ffi::Error::Success();
+  return {ffi::ErrorCode::kResourceExhausted, "jax_nvfp4: out of memory for a CPU kernel's scratch"};
 }
 
 ffi::Error matmul(ffi::ThreadPool pool, Buffer x, Buffer codes, Buffer block_scales, Buffer scale_bits,
                   ffi::RemainingArgs optional, ffi::RemainingRets results, ffi::Dictionary attributes) {
   MatmulProblem problem;
   NVFP4_RETURN_IF_ERROR(parse_matmul(x, codes, block_scales, scale_bits, {optional, attributes}, results,
-                                     attributes, 0, &problem));
+                                     attributes, cpu::kFusedForms, &problem));
   if (problem.x_is_split) return invalid_argument("x must be of rank 2");
   return run(cpu::matmul, problem, pool, attributes);
 }
@@ -38,18 +40,24 @@ ffi::Error transposed(ffi::ThreadPool pool, Buffer dy, Buffer codes, Buffer bloc
   return run(cpu::transposed, problem, pool, attributes);
 }
 
-auto bind_operands() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::ThreadPool>()
-      .Arg<Buffer>()
-      .Arg<Buffer>()
-      .Arg<Buffer>()
-      .Arg<Buffer>()
-      .RemainingArgs();
+ffi::Error attention(ffi::ThreadPool pool, Buffer q, Buffer keys, Buffer values, Buffer positions, Buffer cos,
+                     Buffer sin, ffi::RemainingArgs optional, Result out, ffi::RemainingRets caches,
+                     ffi::Dictionary attributes) {
+  cpu::AttentionProblem problem;
+  NVFP4_RETURN_IF_ERROR(parse_cpu_attention(q, keys, values, positions, cos, sin, {optional, attributes},
+                                            *out, caches, attributes, &problem));
+  return run(cpu::attention, problem, pool, attributes);
 }
 
-XLA_FFI_DEFINE_HANDLER(matmul_handler, matmul, bind_operands().RemainingRets().Attrs());
-XLA_FFI_DEFINE_HANDLER(transposed_handler, transposed, bind_operands().Ret<Buffer>().Attrs());
+auto bind_operands() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>();
+}
+
+XLA_FFI_DEFINE_HANDLER(matmul_handler, matmul, bind_operands().RemainingArgs().RemainingRets().Attrs());
+XLA_FFI_DEFINE_HANDLER(transposed_handler, transposed, bind_operands().RemainingArgs().Ret<Buffer>().Attrs());
+XLA_FFI_DEFINE_HANDLER(
+    attention_handler, attention,
+    bind_operands().Arg<Buffer>().Arg<Buffer>().RemainingArgs().Ret<Buffer>().RemainingRets().Attrs());
 
 }  // namespace
 }  // namespace nvfp4
@@ -62,6 +70,7 @@ NB_MODULE(_cpu, module) {
     nanobind::dict handlers;
     handlers["nvfp4_cpu"] = nanobind::capsule(reinterpret_cast<void*>(nvfp4::matmul_handler));
     handlers["nvfp4_cpu_transposed"] = nanobind::capsule(reinterpret_cast<void*>(nvfp4::transposed_handler));
+    handlers["nvfp4_cpu_attention"] = nanobind::capsule(reinterpret_cast<void*>(nvfp4::attention_handler));
     return handlers;
   });
 }

@@ -1,5 +1,7 @@
 """`implementation="cpu"`: vector kernels on XLA's own threads."""
 
+from collections.abc import Set as AbstractSet
+
 import jax
 
 from jax_nvfp4._backends import xla
@@ -27,6 +29,10 @@ class _OnCpu(Implementation):
 class CpuBackend(_OnCpu, FusedBackend):
     handler = "cpu"
     codec = xla.CODEC
+
+    def fuses(self, problem: Problem, gpu: Gpu | None) -> AbstractSet[str]:
+        # Threads would have to meet before they summed experts' rows.
+        return frozenset() if problem.quantized_x else problem.forms - {"combine"}
 
 
 class CpuGradient(_OnCpu, Gradient):

@@ -56,7 +56,7 @@ class Operation:
         raise NotImplementedError
 
     def compute(self, gpu: Gpu | None, operands: Operands) -> Results:
-        """The results on one device. `None` is any device that is not CUDA."""
+        """The results on one device. `None` is the CPU."""
         raise NotImplementedError
 
     def compute_stack(self, gpu: Gpu | None, stacked: Operands, shared: Operands) -> Results:

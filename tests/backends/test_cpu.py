@@ -1,12 +1,15 @@
 """The CPU's kernels, on each vector path that this machine has, and on XLA's threads."""
 
+import dataclasses
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import fused_forms
 import jax
 import numpy as np
 import pytest
+from attending import TOKENS, Token
 from forcing import each_dtype
 from oracle import F32, dense, error, f64, normal, random_weight, same_bits
 
@@ -15,6 +18,7 @@ from jax_nvfp4._backends.common import extension
 from jax_nvfp4._backends.common.interface import Problem
 from jax_nvfp4._backends.table import plan
 from jax_nvfp4._primitive import devices
+from jax_nvfp4.models._attention import operations
 
 pytestmark = pytest.mark.skipif(extension.cpu is None, reason="needs the compiled module")
 PATHS = extension.cpu.PATHS if extension.cpu else []
@@ -109,6 +113,72 @@ def test_the_transposed_product(path, k, n):
     dx = extension.custom_call("cpu_transposed", result, operands, {"group_sizes": sizes}, {"path": path})
     expected = np.einsum("mn,mkn->mk", f64(dy[:76]), dense(w)[np.arange(5).repeat(sizes.clip(0))])
     assert error(dx[:76], expected) < 1e-6 and not dx[76:].any()
+
+
+@each_path
+@pytest.mark.parametrize(
+    "forms", [*fused_forms.DENSE, *(f"ragged {one}" for one in fused_forms.RAGGED[:4]), "ragged residual"]
+)
+def test_fused_forms_on_several_threads(monkeypatch, path, forms):
+    call_handler, attributes = extension.custom_call, []
+
+    def on_path(*arguments, **others):
+        attributes.append({*arguments[3], *others})
+        return call_handler(*arguments, **others, path=np.int32(path))
+
+    monkeypatch.setattr(extension, "custom_call", on_path)
+    # Each path has its own K, so that none gets a program that was lowered for another.
+    call = fused_forms.arguments(forms, 67, 810 + 2 * path, 107, groups=3 if "ragged" in forms else None)
+    assert fused_forms.worst_error(fused_forms.run(call), call) < 1e-5
+    [given] = attributes
+    assert ("norm_epsilon" in given, "residual" in given) == ("norm" in call, "residual" in call)
+    assert ("activation" in given, "gather" in given) == ("gated" in call, "gather" in call)
+
+
+@each_path
+@pytest.mark.parametrize("token", [*TOKENS, Token(2, 3, 22, 600, (599, 256), F32, rotary_dim=6, gated=True)])
+def test_attention(path, token):
+    operands = token.operands()
+    token.assert_close(token.run_kernel(operands, None, path=path), token.expected(operands))
+
+
+def test_attention_gives_a_sequence_the_same_bits_in_any_batch_and_cache():
+    token = Token(2, 4, 64, 2000, (1500, 1999, 3), F32)
+    operands = token.operands()
+    alone = {name: x[:1, :1600] if name in ("keys", "values") else x[:1] for name, x in operands.items()}
+    assert same_bits(token.run_kernel(alone, None)[0], token.run_kernel(operands, None)[0][:1])
+
+
+@pytest.mark.parametrize("cache", ["keys", "values"])
+def test_a_nan_in_the_cache_reaches_its_own_head(cache):
+    token = Token(2, 2, 16, 600, (550,), F32)
+    operands = token.operands()
+    operands[cache][0, 300, 1] = np.nan
+    mixed = np.asarray(token.run_kernel(operands, None)[0])
+    assert np.isfinite(mixed[0, 0]).all() and np.isnan(mixed[0, 1]).all()
+
+
+def test_a_token_gets_the_kernel_and_leaves_a_cache_that_is_not_donated():
+    token = dataclasses.replace(TOKENS[3], spare=100.0)
+    operands = jax.device_put(token.operands())
+    assert "@nvfp4_cpu_attention" in operations.attend_token.lower(token.operation, operands).as_text()
+    _, keys, _ = operations.attend_token(token.operation, operands)
+    assert same_bits(operands["keys"], token.operands()["keys"]) and not same_bits(keys, operands["keys"])
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("joined", lambda x: x[:, :-1], "a row of v must hold its heads"),
+        ("sin", lambda x: x[:1], "sin is F32"),
+        ("cos", lambda x: x[:, :-1], "RoPE must turn pairs"),
+        ("positions", lambda x: x[:1], "positions is S32"),
+    ],
+)
+def test_attention_refuses_buffers_that_do_not_fit(name, change, message):
+    operands = TOKENS[-1].operands()
+    with pytest.raises(Exception, match=message):
+        jax.block_until_ready(TOKENS[-1].run_kernel(operands | {name: change(operands[name])}, None))
 
 
 def test_a_gradient_gets_the_kernel():

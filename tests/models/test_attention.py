@@ -12,7 +12,7 @@ from attending import TOKENS, Token, mix, tilings
 from offsets import run_at_offsets
 from oracle import f64
 
-from jax_nvfp4._primitive.devices import default_gpu
+from jax_nvfp4._primitive.devices import default_gpu, without_kernels
 from jax_nvfp4.models._attention import kernel, operations
 from jax_nvfp4.models._attention.layer import _append
 from jax_nvfp4.models._attention.plain import KeysValues, Preparation
@@ -59,6 +59,14 @@ def test_one_token_in_the_form_that_this_device_gets(token, dtype):
     operands = token.operands()
     with jax.default_matmul_precision("highest"):
         token.assert_close(operations.attend_token(token.operation, operands), token.expected(operands))
+
+
+@pytest.mark.parametrize("token", TOKENS[1::3], ids=name_of)
+def test_one_token_on_a_device_without_kernels(token):
+    token = dataclasses.replace(token, spare=100.0)
+    operands = token.operands()
+    compute = jax.jit(functools.partial(token.operation.compute, without_kernels("TPU v5")))
+    token.assert_close(compute(operands), token.expected(operands))
 
 
 @pytest.mark.parametrize("gpu", described_gpus.GPUS.values(), ids=lambda gpu: gpu.name)

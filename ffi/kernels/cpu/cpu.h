@@ -1,4 +1,4 @@
-// Products on a CPU. Nothing here knows of XLA or Python.
+// Products and attention on a CPU. Nothing here knows of XLA or Python.
 #pragma once
 
 #include <vector>
@@ -12,10 +12,15 @@ namespace nvfp4::cpu {
 // The paths that this CPU can run, fastest first.
 const std::vector<const Path*>& supported_paths();
 
-// Computes a problem that has no fused forms, and an x that is not split. False if memory ran out.
+constexpr Forms kFusedForms = kEveryForm & ~kCombine;
+
+// Computes a problem whose x is not split. False if memory ran out.
 bool matmul(const MatmulProblem& problem, const Path& path, const ThreadPool& pool);
 
-// The same for the gradient of x, y [m, k] = x [m, n] * w, which has no bias.
+// The same for the gradient of x, y [m, k] = x [m, n] * w, which has no bias and no fused form.
 bool transposed(const MatmulProblem& problem, const Path& path, const ThreadPool& pool);
+
+// The same for attention. It reads only the filled part of the cache.
+bool attention(const AttentionProblem& problem, const Path& path, const ThreadPool& pool);
 
 }  // namespace nvfp4::cpu

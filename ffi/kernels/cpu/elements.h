@@ -77,4 +77,13 @@ inline uint16_t to_bfloat16(float value) {
   }
 }
 
+// Rounds `count` values to the type, and leaves them as float32.
+[[gnu::always_inline]] inline void round_floats(DType type, int count, float* values) {
+  if (type == DType::kBF16) {
+    for (int i = 0; i < count; ++i) values[i] = bit_cast<float>(uint32_t{to_bfloat16(values[i])} << 16);
+  } else if (type == DType::kF16) {
+    for (int i = 0; i < count; ++i) values[i] = from_float16(to_float16(values[i]));
+  }
+}
+
 }  // namespace nvfp4::cpu

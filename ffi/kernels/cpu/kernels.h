@@ -10,6 +10,7 @@
 //   broadcast(a), sum(v)      a float in every lane, and the sum of the lanes
 #pragma once
 
+#include "kernels/cpu/attend.h"
 #include "kernels/cpu/matmul.h"
 #include "kernels/cpu/tables.h"
 #include "kernels/cpu/transposed.h"
@@ -21,7 +22,8 @@ constexpr Path make_path(const char* name, bool (*is_supported)()) {
   return {name,
           is_supported,
           {Matmul<Isa>::pack, Matmul<Isa>::multiply},
-          {Transposed<Isa>::pack, Transposed<Isa>::multiply}};
+          {Transposed<Isa>::pack, Transposed<Isa>::multiply},
+          attend<Isa>};
 }
 
 }  // namespace nvfp4::cpu

@@ -12,6 +12,7 @@
 #include <algorithm>
 
 #include "kernels/cpu/elements.h"
+#include "kernels/cpu/forms.h"
 #include "kernels/cpu/panel.h"
 
 namespace nvfp4::cpu {
@@ -121,22 +122,41 @@ class Matmul {
     }
   }
 
+  // Computes `n` columns of one weight's product, with its epilogue.
+  NVFP4_KERNEL static void multiply_panel(const MatmulProblem& p, const Weight& weight, const RowBlock& block,
+                                          int64_t column, int n, const Scratch& scratch,
+                                          float (*results)[kPanelN]) {
+    static constexpr decltype(&multiply_few<1>) kFew[kFewRows] = {multiply_few<1>, multiply_few<2>,
+                                                                  multiply_few<3>, multiply_few<4>};
+    const int rows = block.rows.size();
+    const Step* const x = reinterpret_cast<const Step*>(scratch.x);
+    Sums* const sums = reinterpret_cast<Sums*>(scratch.sums);
+    const int64_t first = block.group * weight.group_rows + column;
+    const Panel w(weight.codes, weight.block_scales, p.k, first, n);
+    rows <= kFewRows ? kFew[rows - 1](w, x, sums) : multiply_many(w, x, rows, sums);
+
+    const Epilogue& epilogue = weight.epilogue;
+    float scales[kPanelN], biases[kPanelN] = {};
+    load_floats(epilogue.row_scales, DType::kF32, first, n, scales);
+    if (epilogue.bias.data) load_floats(epilogue.bias.data, epilogue.bias.type, first, n, biases);
+    for (int m = 0; m < rows; ++m) {
+      for (int i = 0; i < n; ++i) results[m][i] = Isa::sum(sums[m][i]) * scales[i] + biases[i];
+    }
+  }
+
  public:
   // Puts each step of x in the order of the decoded weights, with zeros after K.
   NVFP4_KERNEL static void pack(const MatmulProblem& p, const RowBlock& block, const Scratch& scratch) {
     const Range rows = block.rows;
     const int64_t chunk_k = kStepK * chunk_steps(ceil_div(p.k, kStepK), rows.size());
+    InputRow inputs[kBlockM];
+    for (int m = 0; m < rows.size(); ++m) inputs[m] = InputRow(p, rows.begin + m);
     float* packed = scratch.x;
     for (int64_t first = 0; first < p.k; first += chunk_k) {
-      for (int64_t m = rows.begin; m < rows.end; ++m) {
+      for (int m = 0; m < rows.size(); ++m) {
         for (int64_t k = first; k < std::min(first + chunk_k, p.k); k += kStepK, packed += kStepK) {
           float values[kStepK];
-          if (k + kStepK <= p.k) {
-            load_floats(p.x, p.x_type, m * p.k + k, kStepK, values);
-          } else {
-            std::fill_n(values, kStepK, 0.0f);
-            load_floats(p.x, p.x_type, m * p.k + k, p.k - k, values);
-          }
+          inputs[m].read(p, k, values);
           NVFP4_UNROLLED for (int i = 0; i < kStepK; ++i) packed[i] = values[Isa::k_at(i)];
         }
       }
@@ -145,26 +165,21 @@ class Matmul {
 
   NVFP4_KERNEL static void multiply(const MatmulProblem& p, const RowBlock& block, Range columns,
                                     const Scratch& scratch) {
-    static constexpr decltype(&multiply_few<1>) kFew[kFewRows] = {multiply_few<1>, multiply_few<2>,
-                                                                  multiply_few<3>, multiply_few<4>};
-    const Epilogue& epilogue = p.epilogue;
-    const int rows = block.rows.size();
-    const Step* const x = reinterpret_cast<const Step*>(scratch.x);
-    Sums* const sums = reinterpret_cast<Sums*>(scratch.sums);
-
-    for (int64_t column = columns.begin; column < columns.end; column += kPanelN) {
-      const int n = std::min<int64_t>(kPanelN, columns.end - column);
-      const int64_t first = block.group * p.n + column;
-      const Panel w(p, first, n);
-      rows <= kFewRows ? kFew[rows - 1](w, x, sums) : multiply_many(w, x, rows, sums);
-
-      float scales[kPanelN], biases[kPanelN] = {}, results[kPanelN];
-      load_floats(epilogue.row_scales, DType::kF32, first, n, scales);
-      if (epilogue.bias.data) load_floats(epilogue.bias.data, epilogue.bias.type, first, n, biases);
-      for (int m = 0; m < rows; ++m) {
-        for (int i = 0; i < n; ++i) results[i] = Isa::sum(sums[m][i]) * scales[i] + biases[i];
-        store_floats(epilogue.y, epilogue.y_type, (block.rows.begin + m) * p.n + column, n, results);
+    const Fusion& f = p.fusion;
+    float results[kBlockM][kPanelN], ups[kBlockM][kPanelN];
+    for (const Weight* weight = f.weights; weight < f.weights + f.results(); ++weight) {
+      const int64_t end = std::min<int64_t>(columns.end, weight->n);
+      for (int64_t column = std::max<int64_t>(columns.begin, 0); column < end; column += kPanelN) {
+        const int n = std::min<int64_t>(kPanelN, end - column);
+        multiply_panel(p, *weight, block, column, n, scratch, results);
+        if (f.forms & kGated) multiply_panel(p, f.weights[1], block, column, n, scratch, ups);
+        for (int m = 0; m < block.rows.size(); ++m) {
+          for (int i = 0; i < n && f.forms & kGated; ++i)
+            results[m][i] = activate(f.activation, results[m][i]) * ups[m][i];
+          store_results(f, *weight, (block.rows.begin + m) * weight->n + column, n, results[m]);
+        }
       }
+      columns = {columns.begin - weight->n, columns.end - weight->n};
     }
   }
 };

@@ -21,11 +21,11 @@ struct Panel {
   const int64_t n;
 
   // `first` counts rows through the whole stack.
-  Panel(const MatmulProblem& p, int64_t first, int64_t n)
-      : code_bytes(p.k / 2),
-        scale_bytes(ceil_div(p.k, 16)),
-        codes(p.codes + first * code_bytes),
-        scales(p.block_scales + first * scale_bytes),
+  Panel(const uint8_t* all_codes, const uint8_t* all_scales, int64_t k, int64_t first, int64_t n)
+      : code_bytes(k / 2),
+        scale_bytes(ceil_div(k, 16)),
+        codes(all_codes + first * code_bytes),
+        scales(all_scales + first * scale_bytes),
         n(n) {}
 
   int64_t steps() const { return ceil_div(code_bytes, 16); }

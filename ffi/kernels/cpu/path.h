@@ -2,8 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <cstdlib>
+#include <memory>
 
 #include "kernels/common/problem.h"
+#include "kernels/cpu/attention.h"
 
 #define NVFP4_UNROLLED _Pragma("GCC unroll 32")
 
@@ -16,6 +19,14 @@ constexpr int kStepK = 32;
 constexpr int kBlockM = 64, kPanelN = 48;
 
 constexpr int kMostLanes = 16;
+
+using Floats = std::unique_ptr<float, decltype(&free)>;
+
+// Memory that is aligned for any vector, or null if there is not enough.
+inline Floats allocate_floats(int64_t count) {
+  constexpr size_t kAlignment = kMostLanes * sizeof(float);
+  return {static_cast<float*>(aligned_alloc(kAlignment, ceil_div(count, kMostLanes) * kAlignment)), free};
+}
 
 struct Range {
   int64_t begin, end;
@@ -38,7 +49,7 @@ struct Scratch {
 struct Kernel {
   // Converts rows of x to the form that `multiply` reads.
   void (*pack)(const MatmulProblem&, const RowBlock&, const Scratch&);
-  // Computes these columns of the result, for packed rows.
+  // Computes these columns, counted through all the results, for packed rows.
   void (*multiply)(const MatmulProblem&, const RowBlock&, Range columns, const Scratch&);
 };
 
@@ -46,6 +57,7 @@ struct Path {
   const char* name;
   bool (*is_supported)();
   Kernel matmul, transposed;
+  void (*attend)(const AttentionProblem&, const Split&, float* scratch);
 };
 
 extern const Path kAvx512, kAvx2, kNeon, kPortable;

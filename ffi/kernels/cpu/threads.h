@@ -1,6 +1,7 @@
 // Shares tasks between the calling thread and a thread pool that others use too.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -15,6 +16,12 @@ struct ThreadPool {
   int64_t size;
   std::function<void(std::function<void()>)> schedule;
 };
+
+// How many threads should share this many multiply-adds.
+inline int64_t threads_for(double work, const ThreadPool& pool) {
+  constexpr double kThreadWork = 750e3;  // About 15 microseconds: less is not worth waking a thread for.
+  return std::clamp<double>(work / kThreadWork, 1, std::max<int64_t>(pool.size, 1));
+}
 
 // Calls run(thread, task) for each task, on up to `threads` threads, and returns when all are done.
 //

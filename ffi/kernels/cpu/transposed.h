@@ -83,7 +83,7 @@ class Transposed {
   // The columns start at a whole step.
   NVFP4_KERNEL static void multiply(const MatmulProblem& p, const RowBlock& block, Range columns,
                                     const Scratch& scratch) {
-    const Panel w(p, block.group * p.n, p.n);
+    const Panel w(p.codes, p.block_scales, p.k, block.group * p.n, p.n);
     Sums* const sums = reinterpret_cast<Sums*>(scratch.sums);
     for (int64_t k = columns.begin; k < columns.end; k += kPanelSteps * kStepK) {
       const int width = std::min<int64_t>(kPanelSteps * kStepK, columns.end - k),

@@ -1,4 +1,4 @@
-"""Plans and calls the kernel for one new token, which also normalizes, rotates and appends."""
+"""Plans and calls the kernels for one new token, which also normalize, rotate and append."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -32,11 +32,16 @@ class Tiling(NamedTuple):
 
 
 def takes(gpu: Gpu | None, operands: Mapping[str, jax.Array]) -> bool:
-    if gpu is None or gpu.architecture < 80 or not extension.has_handler("attention"):
-        return False
     keys = operands["keys"]
-    dtypes = {x.dtype for name, x in operands.items() if name not in ("positions", "cos", "sin")}
-    if dtypes not in ({np.dtype(jnp.bfloat16)}, {np.dtype(jnp.float16)}) or len(keys) > _MOST_SEQUENCES:
+    if any(x.dtype != keys.dtype for name, x in operands.items() if name not in ("positions", "cos", "sin")):
+        return False
+    is_16_bit = keys.dtype in (jnp.bfloat16, jnp.float16)
+    if gpu is None:
+        has_type = is_16_bit or keys.dtype == jnp.float32
+        return extension.cpu is not None and has_type and all(x.size for x in operands.values())
+    if gpu.architecture < 80 or not extension.has_handler("attention"):
+        return False
+    if not is_16_bit or len(keys) > _MOST_SEQUENCES:
         return False
     return keys.shape[-1] % 8 == 0 and keys.shape[-1] <= 512 and operands["cos"].shape[-1] % 16 == 0
 
@@ -73,38 +78,42 @@ def attend_token(
     offsets: Mapping[str, int],
     preparation: Preparation,
     scale: float,
-    tiling: Tiling,
+    tiling: Tiling | None,
+    **attributes: int,
 ) -> list[jax.Array]:
     """Returns the output `[B, KV heads, group x D]` and, if there are `k` and `v`, the new keys and values.
 
-    `q`, `k` and `v` are `[B, features]`, and the heads of the last two start at their `offsets`.
+    `q`, `k` and `v` are `[B, features]`, and the heads of the last two start at their `offsets`. With no
+    `tiling`, it calls the CPU's kernel. `attributes` are further ones for the handler.
     """
     keys = operands["keys"]
     batch, _, kv_heads, head_dim = keys.shape
-    is_merged_later = tiling.splits > 1 and not tiling.clustered
-    partials = (batch * kv_heads * group, tiling.splits, head_dim + 4) if is_merged_later else (0,)
-    results = [
-        jax.ShapeDtypeStruct((batch, kv_heads * group * head_dim), keys.dtype),
-        jax.ShapeDtypeStruct(partials, jnp.float32),
-        *[jax.ShapeDtypeStruct(keys.shape, keys.dtype)] * (2 if "k" in operands else 0),
-    ]
+    results = [jax.ShapeDtypeStruct((batch, kv_heads * group * head_dim), keys.dtype)]
+    if tiling is not None:
+        is_merged_later = tiling.splits > 1 and not tiling.clustered
+        partials = (batch * kv_heads * group, tiling.splits, head_dim + 4) if is_merged_later else (0,)
+        results.append(jax.ShapeDtypeStruct(partials, jnp.float32))
+        attributes |= tiling._asdict()
+    caches = [jax.ShapeDtypeStruct(keys.shape, keys.dtype)] * (2 if "k" in operands else 0)
     optional = [name for name in ("k", "v", "q_gain", "k_gain") if name in operands]
     integers = {
         **{name: position for position, name in enumerate(optional)},
         **{f"{name}_offset": offset for name, offset in offsets.items()},
-        **tiling._asdict(),
+        **attributes,
         "group": group,
         "gated": preparation.gated,
         "normalize_v": preparation.normalize_values,
     }
     call = jax.ffi.ffi_call(
-        "nvfp4_attention", results, input_output_aliases={1: 2, 2: 3} if "k" in operands else {}
+        "nvfp4_cpu_attention" if tiling is None else "nvfp4_attention",
+        results + caches,
+        input_output_aliases={1 + i: len(results) + i for i in range(len(caches))},
     )
-    mixed, _, *cache = call(
+    outputs = call(
         *(operands[name] for name in ("q", "keys", "values", "positions", "cos", "sin", *optional)),
         **{name: np.int32(value) for name, value in integers.items()},
         scale=np.float32(scale),
         norm_epsilon=np.float32(preparation.norm_epsilon),
         gain_offset=np.float32(preparation.gain_offset),
     )
-    return [mixed.reshape(batch, kv_heads, -1), *cache]
+    return [outputs[0].reshape(batch, kv_heads, -1), *outputs[len(results) :]]

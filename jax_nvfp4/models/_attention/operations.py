@@ -179,8 +179,8 @@ class AttendToken(_AfterCache):
         else:
             heads = {name: operands[name].reshape(batch, -1) for name in "qkv" if name in operands}
         offsets = dict(zip("kv", self.offsets or (0, 0), strict=True))
-        if gpu is not None and kernel.takes(gpu, operands):
-            tiling = kernel.plan(gpu, batch, capacity, kv_heads, self.group, head_dim)
+        if kernel.takes(gpu, operands):
+            tiling = kernel.plan(gpu, batch, capacity, kv_heads, self.group, head_dim) if gpu else None
             return kernel.attend_token(
                 operands | heads, self.group, offsets, self.preparation, self.scale, tiling
             )

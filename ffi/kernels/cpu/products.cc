@@ -1,23 +1,18 @@
 // Cuts a product into tasks, each a block of rows by a range of columns. A sum is never split, so the threads
 // need no reduction.
-#include "kernels/cpu/cpu.h"
-
 #include <algorithm>
-#include <cstdlib>
 
+#include "kernels/cpu/cpu.h"
 #include "kernels/cpu/elements.h"
+#include "kernels/cpu/forms.h"
 
 namespace nvfp4::cpu {
 namespace {
 
 // Work is counted in multiply-adds, and decoding a weight costs about as much as this many.
 constexpr int kDecodeWork = 3;
-// About 15 microseconds: less is not worth waking a thread for.
-constexpr double kThreadWork = 750e3;
 // With several tasks each, threads that start late or run slowly still end together.
 constexpr int kTasksPerThread = 8;
-
-constexpr size_t kAlignment = kMostLanes * sizeof(float);
 
 // Cuts each group's rows into blocks that are as equal as can be.
 std::vector<RowBlock> row_blocks(const MatmulProblem& p) {
@@ -32,17 +27,16 @@ std::vector<RowBlock> row_blocks(const MatmulProblem& p) {
   return blocks;
 }
 
-// x is [m, depth] and the result [m, columns]. A task's width is a multiple of `tile_width`.
-bool run(const MatmulProblem& p, const Kernel& kernel, int64_t depth, int64_t columns, int tile_width,
-         const ThreadPool& pool) {
-  const std::vector<RowBlock> blocks = row_blocks(p);
-  const int64_t count = blocks.size(), grouped_rows = count ? blocks.back().rows.end : 0;
-  const int64_t row_bytes = columns * size_of(p.epilogue.y_type);
-  memset(static_cast<char*>(p.epilogue.y) + grouped_rows * row_bytes, 0, (p.m - grouped_rows) * row_bytes);
+int64_t rows_in(const std::vector<RowBlock>& blocks) { return blocks.empty() ? 0 : blocks.back().rows.end; }
+
+// x is [m, depth] and the results [m, columns]. A task's width is a multiple of `tile_width`.
+bool run(const MatmulProblem& p, const Kernel& kernel, const std::vector<RowBlock>& blocks, int64_t depth,
+         int64_t columns, int tile_width, const ThreadPool& pool) {
+  const int64_t count = blocks.size();
   if (!count) return true;
 
-  const double work = double(columns) * depth * (grouped_rows + kDecodeWork * count);
-  const int64_t wanted = std::clamp<double>(work / kThreadWork, 1, std::max<int64_t>(pool.size, 1));
+  const double weights = double(columns) * depth * (p.fusion.forms & kGated ? 2 : 1);
+  const int64_t wanted = threads_for(weights * (rows_in(blocks) + kDecodeWork * count), pool);
   const int64_t width =
       tile_width * ceil_div(columns, tile_width * ceil_div(wanted > 1 ? wanted * kTasksPerThread : 1, count));
   const int64_t ranges = ceil_div(columns, width), tasks = count * ranges, threads = std::min(wanted, tasks);
@@ -52,8 +46,7 @@ bool run(const MatmulProblem& p, const Kernel& kernel, int64_t depth, int64_t co
   for (const RowBlock& block : blocks) height = std::max(height, block.rows.size());
   const int64_t x_floats = height * ceil_div(depth, kStepK) * kStepK,
                 floats = x_floats + height * kPanelN * kMostLanes;
-  const std::unique_ptr<float, decltype(&free)> memory(
-      static_cast<float*>(aligned_alloc(kAlignment, threads * floats * sizeof(float))), free);
+  const Floats memory = allocate_floats(threads * floats);
   if (!memory) return false;
   std::vector<const RowBlock*> packed(threads);
 
@@ -71,28 +64,25 @@ bool run(const MatmulProblem& p, const Kernel& kernel, int64_t depth, int64_t co
 
 }  // namespace
 
-const std::vector<const Path*>& supported_paths() {
-  static const auto paths = [] {
-    std::vector<const Path*> all = {
-#if defined(__x86_64__)
-        &kAvx512, &kAvx2,
-#elif defined(__aarch64__)
-        &kNeon,
-#endif
-        &kPortable};
-    all.erase(std::remove_if(all.begin(), all.end(), [](auto path) { return !path->is_supported(); }),
-              all.end());
-    return all;
-  }();
-  return paths;
-}
-
 bool matmul(const MatmulProblem& p, const Path& path, const ThreadPool& pool) {
-  return run(p, path.matmul, p.k, p.n, 12, pool);  // Whole tiles for both main loops.
+  const std::vector<RowBlock> blocks = row_blocks(p);
+  int64_t columns = 0;
+  for (int i = 0; i < p.fusion.results(); ++i) {
+    const Weight& weight = p.fusion.weights[i];
+    columns += weight.n;
+    for (int64_t first = rows_in(blocks) * weight.n; first < p.m * weight.n; first += kPanelN) {
+      float zeros[kPanelN] = {};  // For rows in no group.
+      store_results(p.fusion, weight, first, std::min<int64_t>(kPanelN, p.m * weight.n - first), zeros);
+    }
+  }
+  return run(p, path.matmul, blocks, p.k, columns, 12, pool);  // Whole tiles for both main loops.
 }
 
 bool transposed(const MatmulProblem& p, const Path& path, const ThreadPool& pool) {
-  return run(p, path.transposed, p.n, p.k, 4 * kStepK, pool);  // Whole cache lines of codes.
+  const std::vector<RowBlock> blocks = row_blocks(p);
+  const int64_t row_bytes = p.k * size_of(p.epilogue.y_type), rows = rows_in(blocks);
+  memset(static_cast<char*>(p.epilogue.y) + rows * row_bytes, 0, (p.m - rows) * row_bytes);
+  return run(p, path.transposed, blocks, p.n, p.k, 4 * kStepK, pool);  // Whole cache lines of codes.
 }
 
 }  // namespace nvfp4::cpu
