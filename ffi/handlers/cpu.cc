@@ -1,7 +1,7 @@
 // The module jax_nvfp4._cpu, with the handlers for a CPU. It needs no CUDA.
 //
-// The calls are those of problem.h and cpu_attention.h. The attribute `path`, a position in PATHS, forces a
-// vector path. Without it the machine that runs the program takes its fastest.
+// The calls are `dense` and those of problem.h and cpu_attention.h. The attribute `path`, a position in
+// PATHS, forces a vector path. Without it the machine that runs the program takes its fastest.
 #include "kernels/cpu/cpu.h"
 
 #include <nanobind/nanobind.h>
@@ -40,6 +40,21 @@ ffi::Error transposed(ffi::ThreadPool pool, Buffer dy, Buffer codes, Buffer bloc
   return run(cpu::transposed, problem, pool, attributes);
 }
 
+ffi::Error dense(ffi::ThreadPool pool, Buffer x, Buffer w, Result y, ffi::Dictionary attributes) {
+  NVFP4_RETURN_IF_ERROR(check_rank("x", x, 2));
+  NVFP4_RETURN_IF_ERROR(check_rank("y", *y, 2));
+  const int64_t n = y->dimensions()[1], k = x.dimensions()[1];
+  if (k > kMaxK) return invalid_argument("x is too long");
+  const bool k_is_last = find_attribute<bool>(attributes, "k_is_last").value_or(false);
+  DType type;
+  NVFP4_RETURN_IF_ERROR(check_float_buffer("x", x, {1, k}, &type));
+  NVFP4_RETURN_IF_ERROR(check_buffer("w", w, x.element_type(), {k_is_last ? n : k, k_is_last ? k : n}));
+  NVFP4_RETURN_IF_ERROR(check_buffer("y", *y, x.element_type(), {1, n}));
+  const cpu::DenseProblem problem = {
+      type, n, k, k_is_last, x.untyped_data(), w.untyped_data(), y->untyped_data()};
+  return run(cpu::dense, problem, pool, attributes);
+}
+
 ffi::Error attention(ffi::ThreadPool pool, Buffer q, Buffer keys, Buffer values, Buffer positions, Buffer cos,
                      Buffer sin, ffi::RemainingArgs optional, Result out, ffi::RemainingRets caches,
                      ffi::Dictionary attributes) {
@@ -56,6 +71,9 @@ auto bind_operands() {
 XLA_FFI_DEFINE_HANDLER(matmul_handler, matmul, bind_operands().RemainingArgs().RemainingRets().Attrs());
 XLA_FFI_DEFINE_HANDLER(transposed_handler, transposed, bind_operands().RemainingArgs().Ret<Buffer>().Attrs());
 XLA_FFI_DEFINE_HANDLER(
+    dense_handler, dense,
+    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Attrs());
+XLA_FFI_DEFINE_HANDLER(
     attention_handler, attention,
     bind_operands().Arg<Buffer>().Arg<Buffer>().RemainingArgs().Ret<Buffer>().RemainingRets().Attrs());
 
@@ -70,6 +88,7 @@ NB_MODULE(_cpu, module) {
     nanobind::dict handlers;
     handlers["nvfp4_cpu"] = nanobind::capsule(reinterpret_cast<void*>(nvfp4::matmul_handler));
     handlers["nvfp4_cpu_transposed"] = nanobind::capsule(reinterpret_cast<void*>(nvfp4::transposed_handler));
+    handlers["nvfp4_cpu_dense"] = nanobind::capsule(reinterpret_cast<void*>(nvfp4::dense_handler));
     handlers["nvfp4_cpu_attention"] = nanobind::capsule(reinterpret_cast<void*>(nvfp4::attention_handler));
     return handlers;
   });

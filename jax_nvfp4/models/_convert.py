@@ -29,8 +29,8 @@ from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._families import FAMILIES
 from jax_nvfp4.models._load import load, load_from, read_config, slots_of_decoder
 from jax_nvfp4.models._merged import read_base_scales, with_base_scales
+from jax_nvfp4.models._quantize_tensors import quantized_tensors
 from jax_nvfp4.models._save import packed_tensors, save
-from jax_nvfp4.models._streaming import quantized_tensors
 from jax_nvfp4.nnx import PackedParam, merge_lora, quantize_model
 
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_nvfp4.models import _head
 from jax_nvfp4.models._builder import Builder, apply_layer
 from jax_nvfp4.models._config import Config
 from jax_nvfp4.models._remat import rematerialized
@@ -154,6 +155,20 @@ class Decoder(nnx.Module):
             logits = jnp.einsum("...d,vd->...v", self.norm(hidden), table)
         else:
             logits = self.embed_tokens.attend(self.norm(hidden))
+        return self._capped(logits)
+
+    def next_logits(self, hidden: jax.Array) -> jax.Array:
+        """`logits` for a step of generation: `hidden` is `[B, hidden_size]`, and there is no gradient."""
+        head: Any = self.embed_tokens if self.config.tied_head else self.lm_head
+        is_stock = type(head) is nnx.Embed or (type(head) is nnx.Linear and head.bias is None)
+        if not is_stock or head.dtype != hidden.dtype or not _head.suits(hidden):
+            return self.logits(hidden)
+        matrix = head.embedding if self.config.tied_head else head.kernel
+        return self._capped(
+            _head.head_product(self.norm(hidden), matrix[...], is_table=self.config.tied_head)
+        )
+
+    def _capped(self, logits: jax.Array) -> jax.Array:
         logits, cap = logits.astype(jnp.float32), self.config.logit_cap
         # tanh would turn an overflow into a plausible number.
         return (

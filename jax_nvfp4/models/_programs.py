@@ -114,13 +114,15 @@ class Programs:
                 cache, last = jax.lax.while_loop(
                     lambda carry: (carry[0].lengths < request.lengths).any(), read_chunk, (cache, last)
                 )
-            return cache, model.logits(last)
+            return cache, model.next_logits(last)
 
         def advance(weights: list[jax.Array], state: State) -> tuple[State, jax.Array]:
             def step(state: State, _: None) -> tuple[State, jax.Array]:
                 model = rebuild(weights)
                 hidden, cache = model.hidden_states(state.tokens[:, None], state.cache)
-                tokens, checked, sampler = choose(model.logits(hidden[:, 0]), cache.lengths, state.sampler)
+                tokens, checked, sampler = choose(
+                    model.next_logits(hidden[:, 0]), cache.lengths, state.sampler
+                )
                 return State(cache, tokens, sampler), checked
 
             return jax.lax.scan(step, state, length=steps_per_call())

@@ -20,6 +20,9 @@ bool matmul(const MatmulProblem& problem, const Path& path, const ThreadPool& po
 // The same for the gradient of x, y [m, k] = x [m, n] * w, which has no bias and no fused form.
 bool transposed(const MatmulProblem& problem, const Path& path, const ThreadPool& pool);
 
+// The same for one row and a dense matrix.
+bool dense(const DenseProblem& problem, const Path& path, const ThreadPool& pool);
+
 // The same for attention. It reads only the filled part of the cache.
 bool attention(const AttentionProblem& problem, const Path& path, const ThreadPool& pool);
 

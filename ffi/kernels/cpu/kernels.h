@@ -11,6 +11,7 @@
 #pragma once
 
 #include "kernels/cpu/attend.h"
+#include "kernels/cpu/dense.h"
 #include "kernels/cpu/matmul.h"
 #include "kernels/cpu/tables.h"
 #include "kernels/cpu/transposed.h"
@@ -23,7 +24,8 @@ constexpr Path make_path(const char* name, bool (*is_supported)()) {
           is_supported,
           {Matmul<Isa>::pack, Matmul<Isa>::multiply},
           {Transposed<Isa>::pack, Transposed<Isa>::multiply},
-          attend<Isa>};
+          attend<Isa>,
+          multiply_dense<Isa>};
 }
 
 }  // namespace nvfp4::cpu

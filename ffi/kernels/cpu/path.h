@@ -53,11 +53,22 @@ struct Kernel {
   void (*multiply)(const MatmulProblem&, const RowBlock&, Range columns, const Scratch&);
 };
 
+// y [n] = x [k] * w, where w is [k, n] or, if `k_is_last`, [n, k]. Any array may start at any byte.
+struct DenseProblem {
+  DType type;
+  int64_t n, k;
+  bool k_is_last;
+  const void *x, *w;
+  void* y;
+};
+
 struct Path {
   const char* name;
   bool (*is_supported)();
   Kernel matmul, transposed;
   void (*attend)(const AttentionProblem&, const Split&, float* scratch);
+  // x is in float32, padded to whole steps.
+  void (*dense)(const DenseProblem&, const float* x, Range columns);
 };
 
 extern const Path kAvx512, kAvx2, kNeon, kPortable;

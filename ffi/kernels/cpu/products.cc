@@ -85,4 +85,19 @@ bool transposed(const MatmulProblem& p, const Path& path, const ThreadPool& pool
   return run(p, path.transposed, blocks, p.n, p.k, 4 * kStepK, pool);  // Whole cache lines of codes.
 }
 
+bool dense(const DenseProblem& p, const Path& path, const ThreadPool& pool) {
+  const int64_t padded = ceil_div(p.k, kStepK) * kStepK;
+  const Floats x = allocate_floats(padded);
+  if (!x) return false;
+  std::fill_n(x.get(), padded, 0.0f);
+  load_floats(p.x, p.type, 0, p.k, x.get());
+
+  const int64_t threads = threads_for(double(p.n) * p.k * (1 + kDecodeWork), pool);
+  const int64_t width = kStepK * ceil_div(p.n, kStepK * threads * kTasksPerThread);
+  parallel_for(pool, threads, ceil_div(p.n, width), [&](int, int64_t task) {
+    path.dense(p, x.get(), {task * width, std::min((task + 1) * width, p.n)});
+  });
+  return true;
+}
+
 }  // namespace nvfp4::cpu

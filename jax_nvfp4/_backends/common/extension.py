@@ -23,7 +23,7 @@ def _load(name: str, platform: str) -> tuple[Any, ImportError | None]:
     return module, None
 
 
-# The modules that _native.pyi and _cpu.pyi describe. Each is None if its error kept it from loading.
+# The compiled modules. Each is None if its error kept it from loading.
 native, load_error = _load("_native", "CUDA")
 cpu, cpu_load_error = _load("_cpu", "cpu")
 
