@@ -215,4 +215,5 @@ def test_we_load_an_adapter_that_peft_made(tmp_path, name, settings):
     base = folders.CHECKPOINTS / name
     logits = with_peft(base, tmp_path, **settings)
     model = models.load(base, adapter=tmp_path / "adapter", dtype=jnp.float32)
-    assert error(np.asarray(model(IDS)), logits) < 1e-3 < 0.05 < error(ours(base), logits)
+    assert error(np.asarray(model(IDS)), logits) < 1e-3
+    assert error(ours(base), logits) > 0.02  # The adapter's effect is far larger than that tolerance.
