@@ -9,21 +9,9 @@
 #include "kernels/common/elements.cuh"
 #include "kernels/fp8_sm90/operands.cuh"
 #include "kernels/ptx/cluster_sm90.cuh"
+#include "kernels/ptx/wgmma_sm90.cuh"
 
 namespace nvfp4::fp8 {
-
-// Stores and loads four 8 x 8 matrices of 16-bit values, transposed. Lane 8i + r gives row r of matrix i.
-__device__ __forceinline__ void store_transposed(uint32_t to, const uint32_t (&v)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v[0]),
-               "r"(v[1]), "r"(v[2]), "r"(v[3])
-               : "memory");
-}
-__device__ __forceinline__ void load_transposed(uint32_t from, uint32_t (&v)[4]) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
-               : "r"(from)
-               : "memory");
-}
 
 template <class Traits>
 class TileStore {
@@ -123,7 +111,7 @@ class TileStore {
 #pragma unroll
         for (int part = 0; part < kParts; ++part) {
           alignas(16) uint32_t words[4];
-          load_transposed(matrices + side + part * 16 * 128, words);
+          load_transposed_matrices(matrices + side + part * 16 * 128, words);
           add_run(reinterpret_cast<const __nv_bfloat16*>(words), results[part]);
         }
       }
@@ -135,7 +123,7 @@ class TileStore {
         uint32_t words[4] = {};
 #pragma unroll
         for (int i = 0; i < 4; i += 1 + kGated) words[i] = round_pair(DType::kBF16, r[2 * i], r[2 * i + 1]);
-        store_transposed(matrices + side + part * 16 * 128, words);
+        store_transposed_matrices(matrices + side + part * 16 * 128, words);
       }
       synchronize();
 #pragma unroll

@@ -26,6 +26,19 @@ __device__ __forceinline__ void store_fragments(uint32_t to, const uint32_t (&v)
                : "memory");
 }
 
+// Load and store four 8 x 8 matrices of 16-bit values, transposed. Lane 8i + r addresses row r of matrix i.
+__device__ __forceinline__ void load_transposed_matrices(uint32_t from, uint32_t (&v)[4]) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+               : "r"(from)
+               : "memory");
+}
+__device__ __forceinline__ void store_transposed_matrices(uint32_t to, const uint32_t (&v)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(v[0]),
+               "r"(v[1]), "r"(v[2]), "r"(v[3])
+               : "memory");
+}
+
 // Lets the MMA, and TMA, see what this thread wrote to shared memory, after the next barrier.
 __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -11,6 +11,7 @@
 //   consumer   32 k, of which lane g,t has 4g to 4g + 3. Where tile_k is 128, two warps
 //              share them, and each lane has the first two or the last two
 #include "kernels/common/launch.cuh"
+#include "kernels/ptx/wgmma_sm90.cuh"
 #include "kernels/transposed_sm90/producer.cuh"
 #include "kernels/transposed_sm90/store.cuh"
 #include "kernels/transposed_sm90/unaligned.cuh"
@@ -18,15 +19,6 @@
 namespace nvfp4 {
 namespace transposed {
 namespace {
-
-// Loads four 8 x 8 matrices of 16-bit elements, transposed. Lane 8i + r gives the address of row r of matrix
-// i.
-__device__ __forceinline__ void load_transposed_matrices(uint32_t from, uint32_t (&v)[4]) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
-               : "r"(from)
-               : "memory");
-}
 
 // The first of a lane's k in a tile. Where two warps share 32 k, the choice spreads their results over all
 // banks.

@@ -11,14 +11,6 @@
 
 namespace nvfp4::wgmma {
 
-// Reads four 8 x 8 matrices, transposed. Lane 8i + g gives the address of row g of matrix i.
-__device__ __forceinline__ void load_transposed(uint32_t from, uint32_t (&v)[4]) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
-               : "r"(from)
-               : "memory");
-}
-
 template <class Traits>
 __device__ __forceinline__ void reorder(const Parameters& p, const Scheduler<Traits>& scheduler,
                                         uint32_t buffers, uint32_t warp) {
@@ -45,12 +37,12 @@ __device__ __forceinline__ void reorder(const Parameters& p, const Scheduler<Tra
       };
       barrier_wait(barriers + kFull, state.parity);
 #pragma unroll
-      for (int i = 0; i < kReadAhead; ++i) for_halves(i * kReorderingWarps, load_transposed);
+      for (int i = 0; i < kReadAhead; ++i) for_halves(i * kReorderingWarps, load_transposed_matrices);
 #pragma unroll
       for (int atom = 0; atom < kAtoms; atom += kReorderingWarps) {
         __syncwarp();
         for_halves(atom, store_fragments);
-        for_halves(atom + kReadAhead * kReorderingWarps, load_transposed);
+        for_halves(atom + kReadAhead * kReorderingWarps, load_transposed_matrices);
       }
       fence_async_proxy();
       __syncwarp();
