@@ -16,9 +16,8 @@ template <class Isa>
 NVFP4_KERNEL void attend(const AttentionProblem& p, const Split& split, float* scratch) {
   using Vector = typename Isa::Vector;
   const int64_t vectors = split.width * sizeof(float) / sizeof(Vector), stride = p.kv_heads * p.head_dim;
-  const Vector *const head = reinterpret_cast<Vector*>(scratch), *const queries =
-                                                                     reinterpret_cast<const Vector*>(
-                                                                         split.queries);
+  const Vector* const head = reinterpret_cast<Vector*>(scratch);
+  const Vector* const queries = reinterpret_cast<const Vector*>(split.queries);
   Vector* const mixed = reinterpret_cast<Vector*>(split.mixed);
   const auto scores = reinterpret_cast<float (*)[kSplitEntries]>(scratch + split.width);
 
