@@ -208,12 +208,14 @@ def test_peft_loads_an_adapter_that_we_trained(tmp_path, base, mlps):
             "qwen3_modelopt_tied",
             {"target_modules": r".*\.(0.*up_proj)|lm_head", "alpha_pattern": {"lm_head": 3}},
         ),
-        ("qwen3_moe_modelopt", {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}),
+        (
+            "qwen3_moe_modelopt",
+            {"target_modules": [], "target_parameters": ["experts.gate_up_proj"], "lora_alpha": 32},
+        ),
     ],
 )
 def test_we_load_an_adapter_that_peft_made(tmp_path, name, settings):
     base = folders.CHECKPOINTS / name
     logits = with_peft(base, tmp_path, **settings)
     model = models.load(base, adapter=tmp_path / "adapter", dtype=jnp.float32)
-    assert error(np.asarray(model(IDS)), logits) < 1e-3
-    assert error(ours(base), logits) > 0.02  # The adapter's effect is far larger than that tolerance.
+    assert error(np.asarray(model(IDS)), logits) < 1e-3 < 0.05 < error(ours(base), logits)
