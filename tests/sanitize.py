@@ -131,6 +131,13 @@ def gradients():
         transposed(40, 136, BF16, (4,), np.int32([3, -1, 30, 1]))
 
 
+def fused(kernel, forms, m, k, n, dtype, groups):
+    call = fused_forms.arguments(forms, m, k, n, dtype, groups)
+    for tiling, results in run_fused(kernel, call, one_of_each_kind):
+        assert fused_forms.worst_error(results, call) < fused_forms.allowed(call), tiling
+        print(kernel, forms, tiling, flush=True)
+
+
 @part
 def fused_mma():
     if must_run_here("mma"):
@@ -141,10 +148,7 @@ def fused_mma():
             ("gather pair silu norm", 3, BF16, 140),
             ("combine residual", 7, BF16, 40),
         ):
-            call = fused_forms.arguments(forms, m, 1056, 75 if m > 8 else 80, dtype, groups)
-            for tiling, results in run_fused("mma", call, one_of_each_kind):
-                assert fused_forms.worst_error(results, call) < fused_forms.allowed(call), tiling
-                print("mma", forms, tiling, flush=True)
+            fused("mma", forms, m, 1056, 75 if m > 8 else 80, dtype, groups)
 
 
 @part
@@ -156,10 +160,7 @@ def fused_wgmma():
             ("pair silu", 21, 76, F16, None),
             ("gather joined gelu combine residual", 90, 75, BF16, 5),
         ):
-            call = fused_forms.arguments(forms, m, 1088, n, dtype, groups)
-            for tiling, results in run_fused("wgmma", call, one_of_each_kind):
-                assert fused_forms.worst_error(results, call) < fused_forms.allowed(call), tiling
-                print("wgmma", forms, tiling, flush=True)
+            fused("wgmma", forms, m, 1088, n, dtype, groups)
 
 
 @part

@@ -3,8 +3,11 @@
 import dataclasses
 import itertools
 
+import fused_forms
 import jax
+import numpy as np
 from forcing import require
+from oracle import error, f64
 
 from jax_nvfp4._backends.common.interface import Plan, Problem
 from jax_nvfp4._backends.table import BACKENDS, GRADIENTS
@@ -123,3 +126,12 @@ def run_fused(kernel, call, choose=lambda kernel, tilings: tilings):
         return [backend.compute(Plan(kernel, "forced", tiling), problem, operands) for tiling in tilings]
 
     return list(zip(tilings, jax.device_get(run(operands)), strict=True))
+
+
+def check_fused(kernel, call, choose):
+    """Checks each chosen tiling, also element by element, so that no stray one hides in an average."""
+    expected, allowed = fused_forms.expected(**call), fused_forms.allowed(call)
+    for tiling, results in run_fused(kernel, call, choose):
+        for y, wanted in zip(results, expected, strict=True):
+            assert error(y, wanted) < allowed, tiling
+            assert np.abs(f64(y) - wanted).max() < 4 * allowed * np.abs(wanted).max(), tiling

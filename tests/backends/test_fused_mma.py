@@ -2,13 +2,12 @@
 
 import fused_forms
 import jax
-import numpy as np
 import pytest
 from forcing import require
 from fused_forms import DENSE, RAGGED, allowed, arguments, worst_error
 from offsets import run_at_offsets
-from oracle import BF16, F16, F32, error, f64, same_bits
-from tilings import run_fused, with_few_clusters
+from oracle import BF16, F16, F32, same_bits
+from tilings import check_fused, with_few_clusters
 
 import jax_nvfp4 as nvfp4
 
@@ -20,12 +19,7 @@ def all_and_with_few_clusters(kernel, tilings):
 
 
 def check_every_tiling(call, choose=all_and_with_few_clusters):
-    """Also element by element, so that no stray one hides in an average."""
-    expected, found = fused_forms.expected(**call), run_fused("mma", call, choose)
-    for tiling, results in found:
-        for y, wanted in zip(results, expected, strict=True):
-            assert error(y, wanted) < allowed(call), tiling
-            assert np.abs(f64(y) - wanted).max() < 4 * allowed(call) * np.abs(wanted).max(), tiling
+    check_fused("mma", call, choose)
 
 
 @pytest.mark.parametrize("forms", DENSE)

@@ -7,27 +7,22 @@ import pytest
 from forcing import require
 from fused_forms import RAGGED, allowed, arguments, worst_error
 from offsets import run_at_offsets
-from oracle import BF16, F16, F32, error, f64
-from tilings import run_fused, with_every_tail, with_few_clusters
+from oracle import BF16, F16, F32
+from tilings import check_fused, with_every_tail, with_few_clusters
 
 import jax_nvfp4 as nvfp4
 
 pytestmark = pytest.mark.gpu
 
 
+def tiles_and_some_tails(kernel, tilings):
+    has_tails = any(tiling["tail_own"] or tiling["tail_shared"] for tiling in tilings)
+    tails = with_every_tail(tilings, clusters=17) if has_tails else []
+    return with_few_clusters(kernel, tilings, clusters=3) + (tilings + tails)[::7]
+
+
 def check_tilings(call):
-    """Also element by element, so that no stray one hides in an average."""
-
-    def choose(kernel, tilings):
-        has_tails = any(tiling["tail_own"] or tiling["tail_shared"] for tiling in tilings)
-        tails = with_every_tail(tilings, clusters=17) if has_tails else []
-        return with_few_clusters(kernel, tilings, clusters=3) + (tilings + tails)[::7]
-
-    expected = fused_forms.expected(**call)
-    for tiling, results in run_fused("wgmma", call, choose):
-        for y, wanted in zip(results, expected, strict=True):
-            assert error(y, wanted) < allowed(call), tiling
-            assert np.abs(f64(y) - wanted).max() < 4 * allowed(call) * np.abs(wanted).max(), tiling
+    check_fused("wgmma", call, tiles_and_some_tails)
 
 
 @pytest.mark.parametrize(
