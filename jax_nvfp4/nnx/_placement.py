@@ -30,6 +30,11 @@ class PrepackedScales(Packed):
     def set_value(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(STALE_COPY)
 
+    def update_from_state(self, variable_state: nnx.Variable) -> None:
+        if not isinstance(variable_state, PrepackedScales):  # Then the state has no copy either.
+            raise TypeError(STALE_COPY)
+        super().update_from_state(variable_state)
+
 
 @dataclasses.dataclass(frozen=True)
 class DenseVariable:

@@ -40,6 +40,11 @@ def test_a_prepacked_copy_never_goes_stale():
         layer.kernel.block_scales[...] = scales
     with pytest.raises(TypeError, match="prepacked copy"):
         layer.kernel.block_scales = nnx4.Packed(scales)
+    before = nnx.clone(layer)
+    with pytest.raises(TypeError, match="prepacked copy"):
+        nnx.update(layer, nnx.state(nnx4.Linear(D, D, rngs=nnx.Rngs(1))))
+    assert_same_bits(layer.kernel.weight, before.kernel.weight)
+    nnx.update(layer, nnx.state(layer))
     nnx.update(layer, nnx.to_pure_dict(nnx.state(layer)))
     nnx.jit(lambda layer: layer(X))(layer)
     nnx4.set_weight(layer, nvfp4.quantize(NEW))
