@@ -113,7 +113,7 @@ def prepared(k, v):
 WINDOWS_AND_HEAD_SIZES = [
     (None, 64),
     (100, 64),
-    *(pytest.param(*case, marks=pytest.mark.gpu) for case in ((100, 256), (None, 96))),
+    *(pytest.param(*case, marks=pytest.mark.gpu) for case in ((None, 256), (100, 256), (None, 96))),
 ]
 
 

@@ -38,7 +38,7 @@ def test_logits_and_greedy_tokens(name, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["gemma4_e_modelopt", "mistral_ct", "phi3_longrope_ct", "qwen3_5_modelopt"])
+@pytest.mark.parametrize("name", NAMES)
 def test_logits_in_float16_from_chunks_and_then_single_tokens(name):
     model, expected = models.load(FAMILIES / name, dtype=jnp.float16), decoders.expected(name)
     ids = expected["input_ids"][:1].astype(np.int32)
