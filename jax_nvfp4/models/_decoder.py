@@ -127,6 +127,7 @@ class Decoder(nnx.Module):
                 `ids`. Ids past the end of their sequence are not appended.
             remat: Whether a gradient computes each block again, and so keeps only the blocks' inputs.
         """
+        self._check_mesh(ids)
         batch, size = ids.shape
         pasts, start = cache or ((None,) * len(self.layers), jnp.zeros(batch, jnp.int32))
         lengths = start + size if lengths is None else lengths
@@ -142,6 +143,19 @@ class Decoder(nnx.Module):
                 x, present = block(x, step, past)
                 layers.append(present)
         return x, Cache(tuple(layers), start + step.counts)
+
+    def _check_mesh(self, ids: jax.Array) -> None:
+        """Refuses Explicit axes beside weights on Auto ones, where JAX's own error names no cure."""
+        meshes = jax.sharding.get_abstract_mesh(), jax.typeof(ids).sharding.mesh
+        explicit = {axis for mesh in meshes for axis in mesh.explicit_axes}
+        weights = jax.tree.leaves(self.embed_tokens) if explicit else ()
+        if any(explicit.intersection(jax.typeof(weight).sharding.mesh.auto_axes) for weight in weights):
+            raise ValueError(
+                "The decoder's weights lie on Auto mesh axes, as `load(mesh=...)` places them, but the mesh "
+                "of `jax.set_mesh` or of the ids has Explicit ones. Make the mesh with "
+                "`jax.make_mesh(shape, names, axis_types=(jax.sharding.AxisType.Auto,) * len(names))`, or "
+                "call the decoder outside `jax.set_mesh`, with NumPy ids."
+            )
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Applies the final norm and the head to the result of `hidden_states`."""

@@ -48,7 +48,8 @@ def load(
         dtype: The dtype of activations and dense weights. By default the config's.
         fuse: Whether q/k/v and gate/up become single layers where they are stored alike, which is faster.
             By default they do, except on a mesh, where splitting their result would need communication.
-        mesh: Shards the weights for tensor parallelism over this mesh's last axis, as an Auto axis.
+        mesh: Shards the weights for tensor parallelism over this mesh's last axis. All its axes become
+            Auto, so the decoder does not run under `jax.set_mesh` of a mesh with Explicit ones.
         keep_fp8: Whether FP8 layers stay in 8 bits, and frozen. Otherwise they become dense layers.
         quantize_x: How the NVFP4 layers take their input, as for `jax_nvfp4.nnx.configure`. On Hopper,
             "fp8" reads long prompts faster.

@@ -11,6 +11,7 @@ import oracle
 import pytest
 from described_gpus import kernels_in
 from flax import nnx
+from meshes import mesh_of, place
 from oracle import error, same_bits
 
 import jax_nvfp4 as nvfp4
@@ -107,6 +108,21 @@ def test_loading_onto_a_mesh(name):
     codes = model.layers[0].self_attn.o_proj.kernel.weight.codes
     assert codes.addressable_shards[0].data.shape == (codes.shape[0], codes.shape[1] // 2)
     np.testing.assert_allclose(logits(model, expected["input_ids"]), expected["logits"], atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["explicit", "mixed"])
+def test_a_decoder_on_a_mesh_names_the_cure_for_explicit_axes(kind):
+    mesh, expected = mesh_of(kind), folders.expected("llama_ct_nvfp4")
+    ids, cure = expected["input_ids"], r"jax\.make_mesh.*AxisType\.Auto"
+    with jax.set_mesh(mesh):
+        model = models.load(folders.CHECKPOINTS / "llama_ct_nvfp4", dtype=jnp.float32, mesh=mesh)
+        for run in (logits, models.generate, models.token_losses):
+            with pytest.raises(ValueError, match=cure):
+                run(model, ids)
+    with pytest.raises(ValueError, match=cure):
+        logits(model, place(ids, mesh))
+    with jax.set_mesh(mesh_of("auto")):
+        np.testing.assert_allclose(logits(model, ids), expected["logits"], atol=1e-4)
 
 
 def test_tensors_load_straight_into_their_shards():
