@@ -1,7 +1,6 @@
 """Makes the small layers that every family's block is composed of."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
@@ -137,10 +136,3 @@ class Projections(nnx.Module):
     def outputs(self, x: jax.Array, *arguments: Any, **forms: Any) -> list[jax.Array]:
         """Returns the output of each layer as it is held, so one if they are joined. See `apply_layers`."""
         return apply_layers([getattr(self, name) for name in self.projections], x, *arguments, **forms)
-
-    def project(self, x: jax.Array, norm: Any = None) -> list[jax.Array]:
-        """Returns each projection of `x`, after the `norm`."""
-        outputs = self.outputs(x, norm=norm)
-        if len(outputs) > 1:
-            return outputs
-        return jnp.split(outputs[0], list(itertools.accumulate(self.widths[:-1])), axis=-1)
