@@ -3,73 +3,30 @@
 import copy
 import dataclasses
 import hashlib
-import math
 import re
-from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
 
-from jax_nvfp4._swap.lora.factors import LoRA
 from jax_nvfp4.checkpoint import CheckpointError
 from jax_nvfp4.checkpoint._engines import experts_of
 from jax_nvfp4.checkpoint._experts import with_experts_apart
 from jax_nvfp4.checkpoint._folder import Location, locate
-from jax_nvfp4.checkpoint._read import Checkpoint, to_device
+from jax_nvfp4.checkpoint._read import Checkpoint
 from jax_nvfp4.checkpoint._safetensors import Stored, read_header
 from jax_nvfp4.checkpoint._scheme import text_config
 from jax_nvfp4.checkpoint._tensors import Tensor, is_float, split_name
 from jax_nvfp4.models._config import NAMINGS, Config
 from jax_nvfp4.models._peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BASE_FINGERPRINT, PREFIX, LoraConfig
-from jax_nvfp4.models._slots import Slot
 from jax_nvfp4.models._stacked_adapters import LAYERS, unstacked, wrapper_names
-from jax_nvfp4.nnx._parts import PartAdapter, attach
+from jax_nvfp4.models._updates import Update, Updated
 
 _FACTOR = re.compile(r"(.*)\.lora_([AB])\.weight")
 # The matrices that are no `nnx.Linear` in a decoder. They are small, so their updates are merged at once.
 _GATE = re.compile(r"\.(gate|router\.proj|shared_expert_gate|in_proj_[ab])$")
 _EMBEDDING = re.compile(r"\.embed_\w+$")
 _FIRST_EXPERT = ".0.down_proj.weight"
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Update:
-    """What an adapter adds to one weight: `scale * b @ a`, of `a [rank, K]` and `b [N, rank]`."""
-
-    stored: Stored  # A tensor that it comes from, for errors.
-    a: np.ndarray
-    b: np.ndarray
-    scale: float
-
-    def matrix(self) -> np.ndarray:
-        return (self.scale * self.b) @ self.a
-
-
-@dataclasses.dataclass(frozen=True)
-class Updated(Tensor):
-    """A dense checkpoint's tensor with an adapter merged in. It keeps the dtype that it is stored in."""
-
-    base: Tensor
-    update: Update | None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.stored.dtype.itemsize
-
-    def read(self, dtype: np.dtype | None) -> np.ndarray:
-        value = cast(np.ndarray, self.base.read(np.dtype(np.float32)))
-        value = value + self.update.matrix() if self.update else value
-        with np.errstate(over="ignore"):
-            value = value.astype(self.stored.dtype if dtype is None else dtype)
-        if not np.isfinite(value).all():
-            raise self.stored.error(f"is not finite in {value.dtype} once the adapter is merged")
-        return value
 
 
 @dataclasses.dataclass
@@ -131,23 +88,6 @@ class Adapter:
             base = self.replacements.get(name, tensors[name])
             tensors[name] = Updated(tensors[name].stored, base, self.updates.get(name))
         return checkpoint.with_content(tensors, content)
-
-    def attach_to(self, slots: Iterable[Slot]) -> None:
-        """Gives a decoder's layers the updates, as adapters in float32."""
-        for slot in slots:
-            # For each part of a joined layer, the update of each expert.
-            parts = [[self.updates.get(name) for name in names] for names in zip(*slot.rows, strict=True)]
-            if not (found := [update for part in parts for update in part if update]):
-                continue
-            if slot.layout is None:
-                raise found[0].stored.error("adapts a layer that takes no adapter")
-            names = [name.split(".")[-2] for name in slot.rows[0]]
-            if len(parts) > 1 and (joined := _joined(parts)):
-                parts, names = [joined], [slot.path.split(".")[-2]]
-            for i, (name, part) in enumerate(zip(names, parts, strict=True)):
-                if any(part):
-                    adapter = PartAdapter(_on_device(part, slot.stack), sum(slot.widths[:i]))
-                    attach(slot.layers[0], name, adapter)
 
     @property
     def _ends(self) -> tuple[str, str]:
@@ -303,29 +243,6 @@ def _update(
     _check_shape(a, (rank, shape[1]))
     _check_shape(b, (shape[0], rank))
     return Update(a, _read_finite(a), _read_finite(b), settings.scale(layer))
-
-
-def _joined(parts: Sequence[Sequence[Update | None]]) -> list[Update | None] | None:
-    """Returns the updates of a whole joined layer, if its parts share their first factors."""
-    joined: list[Update | None] = []
-    for first, *others in zip(*parts, strict=True):
-        if not first or not all(other and other.a is first.a for other in others):
-            return None
-        joined.append(dataclasses.replace(first, b=np.concatenate([one.b for one in (first, *others)])))
-    return joined
-
-
-def _on_device(updates: Sequence[Update | None], stack: tuple[int, ...]) -> LoRA:
-    """Stacks the experts' updates. Those of a lower rank than the highest, or with none, get zeros."""
-    found = [update for update in updates if update]
-    rank, k, n = max(len(update.a) for update in found), found[0].a.shape[1], len(found[0].b)
-    scale = max((update.scale for update in found), key=abs)
-    a, b = np.zeros((len(updates), k, rank), np.float32), np.zeros((len(updates), rank, n), np.float32)
-    for i, update in enumerate(updates):
-        if update:
-            a[i, :, : len(update.a)] = update.a.T
-            b[i, : len(update.a)] = update.b.T * (update.scale / scale if scale else 1)
-    return LoRA(to_device(a if stack else a[0], None), to_device(b if stack else b[0], None), scale)
 
 
 def _check_shape(stored: Stored, shape: tuple[int, ...]) -> None:

@@ -24,6 +24,7 @@ from jax_nvfp4.models._fill import fill_from
 from jax_nvfp4.models._fp8 import tile_k_of
 from jax_nvfp4.models._merged import note_base_scales, read_base_scales
 from jax_nvfp4.models._slots import Slot, Source, slots_of
+from jax_nvfp4.models._updates import attach_updates
 from jax_nvfp4.nnx._param import QUANTIZE_X, QuantizeX
 from jax_nvfp4.nnx._weights import configure
 
@@ -71,7 +72,7 @@ def load(
             model.config, fingerprint=opened.config.fingerprint, adapter_tensors=tuple(opened.replacements)
         )
         with jax.transfer_guard_host_to_device("allow"):
-            opened.attach_to(slots_of_decoder(model))
+            attach_updates(opened.updates, slots_of_decoder(model))
     if quantize_x:
         configure(model, quantize_x=quantize_x)
     return model

@@ -17,8 +17,8 @@ from jax_nvfp4._swap.lora.rounding import add_update
 from jax_nvfp4.checkpoint._choose import Choice
 from jax_nvfp4.checkpoint._encode import input_scale_name
 from jax_nvfp4.checkpoint._tensors import Tensor
-from jax_nvfp4.models._adapter import Updated
 from jax_nvfp4.models._merged import reaching
+from jax_nvfp4.models._updates import Updated
 
 # Rows are quantized this many values at a time, which bounds the working memory.
 _VALUES_PER_STEP = 2**23
