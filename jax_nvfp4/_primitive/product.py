@@ -82,12 +82,10 @@ class ProductOperation(Operation):
             x_dtype=np.dtype(x.dtype),
             out_dtype=self.dtype,
             quantized_x=quantized,
-            precision=None if quantized else self.precision_for(x),
+            precision=self.precision if x.dtype == np.float32 and not quantized else None,
             forms=self.fusion.forms(operands),
             fusion=self.fusion,
             widths=widths if len(widths) > 1 else (),
-            gain_dtype=getattr(operands.get("norm_gain"), "dtype", None),
-            residual_dtype=getattr(operands.get("residual"), "dtype", None),
         )
 
     def compute(self, gpu: Gpu | None, operands: Operands) -> Results:
@@ -104,10 +102,6 @@ class ProductOperation(Operation):
     def columns(self, w: NVFP4Array) -> int:
         """The size of the result's last axis."""
         return w.shape[-2 if self.transposed else -1]
-
-    def precision_for(self, x: Any) -> str | None:
-        """XLA's precision, where it applies: to a dense float32 `x`."""
-        return self.precision if not isinstance(x, NVFP4Array) and x.dtype == np.float32 else None
 
     def transpose(self, dtype: np.dtype) -> ProductOperation:
         """The operation that takes this one's cotangent to that of `x`, which has this dtype.

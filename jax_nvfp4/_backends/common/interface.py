@@ -54,8 +54,6 @@ class Problem:
     widths: tuple[Any, ...] = ()  # Each weight's N, if there are several.
     gathered_rows: Any = None  # How many rows x has, with "gather".
     combined: tuple[Any, ...] = ()  # The shape of the positions, with "combine".
-    gain_dtype: np.dtype | None = None
-    residual_dtype: np.dtype | None = None
 
     @property
     def sizes(self) -> tuple[Any, ...]:
@@ -70,7 +68,6 @@ class Problem:
 
     def launches(self, kept: frozenset[str] = frozenset()) -> list[Problem]:
         """The products that remain if plain JAX does all forms but the `kept` ones."""
-        gain_dtype = np.dtype(np.float32) if "norm_offset" in self.forms - kept else self.gain_dtype
         rest = dataclasses.replace(
             self,
             out_dtype=np.dtype(np.float32) if (self.forms - kept) & AFTER else self.out_dtype,
@@ -78,8 +75,6 @@ class Problem:
             fusion=self.fusion.only(kept),
             gathered_rows=self.gathered_rows if "gather" in kept else None,
             combined=self.combined if "combine" in kept else (),
-            gain_dtype=gain_dtype if "norm" in kept else None,
-            residual_dtype=self.residual_dtype if "residual" in kept else None,
         )
         if kept & {"weights", "gated"}:
             return [rest]
