@@ -56,9 +56,6 @@ class Route(Operation):
         indices = choices, choices, (tokens * self.top_k,), (groups,)
         return [(choices, np.float32), *((shape, np.int32) for shape in indices)]
 
-    def max_shards(self, operands: Operands) -> Mapping[str, int]:
-        return {}
-
     def compute(self, gpu: Gpu | None, operands: Operands) -> Results:
         logits = operands["logits"]
         tokens, groups = logits.shape

@@ -53,7 +53,7 @@ class Operation:
 
     def max_shards(self, operands: Operands) -> Mapping[str, int]:
         """Into how many equal shards, at most, each core axis can be split. One left out stays whole."""
-        raise NotImplementedError
+        return {}
 
     def compute(self, gpu: Gpu | None, operands: Operands) -> Results:
         """The results on one device. `None` is the CPU."""

@@ -31,9 +31,6 @@ class Shortcut(Operation):
         """Whether the kernel takes these shapes and dtypes."""
         raise NotImplementedError
 
-    def max_shards(self, operands: Operands) -> dict[str, int]:
-        return {}
-
     def compute(self, gpu: Gpu | None, operands: Operands) -> Results:
         if gpu is not None and gpu.architecture >= 80 and extension.has_handler(self.handler):
             return self.kernel(operands)
