@@ -203,6 +203,17 @@ jax.export.register_pytree_node_serialization(
 )
 
 
+def abstract_array(shape: tuple[int, ...]) -> NVFP4Array:
+    """An `[..., N, K]` array whose leaves have shapes and dtypes, and no values."""
+    *rows, k = shape
+    leaves: Any = (
+        jax.ShapeDtypeStruct((*rows, k // 2), np.uint8),
+        jax.ShapeDtypeStruct((*rows, block_count(k)), np.uint8),
+        jax.ShapeDtypeStruct(rows, np.uint32),
+    )
+    return NVFP4Array(*leaves)
+
+
 def without_swizzle(w: NVFP4Array) -> NVFP4Array:
     """`w` without what `prepack` added."""
     return dataclasses.replace(w, swizzled_scales=None, swizzled_for=None)

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jax_nvfp4._backends import table
 from jax_nvfp4._backends.common.interface import Gpu, Plan
-from jax_nvfp4._format.array import NVFP4Array, block_count
+from jax_nvfp4._format.array import NVFP4Array, abstract_array
 from jax_nvfp4._format.fusion import RMSNorm
 from jax_nvfp4._ops import forms, matmul, ragged_dot
 from jax_nvfp4._primitive import devices
@@ -73,9 +73,4 @@ def _abstract_weight(shape: tuple[int, ...]) -> NVFP4Array:
     if len(shape) < 2 or shape[-2] % 2:
         raise ValueError(f"w must have shape [K, N] or [G, K, N] with an even K, got {shape}.")
     *stack, k, n = shape
-    leaves: Any = (
-        jax.ShapeDtypeStruct((*stack, n, k // 2), np.uint8),
-        jax.ShapeDtypeStruct((*stack, n, block_count(k)), np.uint8),
-        jax.ShapeDtypeStruct((*stack, n), np.uint32),
-    )
-    return NVFP4Array(*leaves, axis=-2)
+    return abstract_array((*stack, n, k)).T
