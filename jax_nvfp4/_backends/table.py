@@ -73,7 +73,7 @@ def plan_gradient(problem: Problem, gpu: Gpu | None, implementation: str | None 
     if problem.is_empty:
         return Plan(xla.GRADIENT.name, "the product is empty")
     if implementation is not None:
-        return Plan(implementation, "forced")
+        return Plan(implementation, FORCED)
     fitting = (
         one for one in GRADIENTS.values() if not (one.device_obstacle(gpu) or one.shape_obstacle(problem))
     )

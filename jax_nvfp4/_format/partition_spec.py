@@ -45,7 +45,7 @@ def partition_spec(w: NVFP4Array, spec: PartitionSpec | NamedSharding) -> Any:
     entries = list(spec.spec if isinstance(spec, NamedSharding) else spec)
     if len(entries) > w.ndim:
         raise ValueError(f"{spec} has {len(entries)} entries, but {w!r} has {w.ndim} axes.")
-    entries += [None] * (w.ndim - len(entries))
+    entries = list(padded_spec(entries, w.ndim))
     along_k = entries.pop(w.axis)
 
     if isinstance(spec, NamedSharding):

@@ -53,6 +53,11 @@ def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return inner if isinstance(inner, Mapping) else config
 
 
+def quantization_config(config: Mapping[str, Any]) -> Any:
+    """Returns that section, unchecked, of a config or of its language model's. Without one, it is empty."""
+    return config.get("quantization_config") or text_config(config).get("quantization_config") or {}
+
+
 def check_metadata(file: Path, metadata: dict[str, Any]) -> None:
     if "_quantization_metadata" in metadata:
         raise CheckpointError(f"{file} {COMFYUI}")
@@ -60,7 +65,7 @@ def check_metadata(file: Path, metadata: dict[str, Any]) -> None:
 
 def read_scheme(folder: Path, config: dict[str, Any]) -> Scheme:
     scheme = Scheme()
-    if embedded := config.get("quantization_config") or text_config(config).get("quantization_config"):
+    if embedded := quantization_config(config):
         _SchemeReader(folder / CONFIG, scheme).read_any(embedded)
     if separate := read_json(folder / QUANT_CONFIG):
         _SchemeReader(folder / QUANT_CONFIG, scheme).read_modelopt(separate)

@@ -22,7 +22,7 @@ from jax_nvfp4.checkpoint._folder import CONFIG, INDEX, WEIGHTS, Location, list_
 from jax_nvfp4.checkpoint._interpret import interpret
 from jax_nvfp4.checkpoint._layers import Layers
 from jax_nvfp4.checkpoint._safetensors import DTYPES, FileWriter
-from jax_nvfp4.checkpoint._scheme import Scheme, check_metadata, text_config
+from jax_nvfp4.checkpoint._scheme import Scheme, check_metadata, quantization_config, text_config
 from jax_nvfp4.checkpoint._tensors import FP8Matrix
 
 MAX_SHARD_BYTES = 5 * 10**9
@@ -73,7 +73,7 @@ def write_model(
     folder: Path, tensors: Tensors, config: Mapping[str, Any], format: str, max_shard_bytes: int
 ) -> None:
     """Writes the weights and the configs into a folder that `replacing` gave."""
-    earlier = config.get("quantization_config") or text_config(config).get("quantization_config") or {}
+    earlier = quantization_config(config)
     config = json.loads(json.dumps(dict(config)))  # A copy, which fails now if it is going to.
     for section in (config, text_config(config)):
         section.pop("quantization_config", None)  # type: ignore[union-attr]
