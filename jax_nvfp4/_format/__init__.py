@@ -1,1 +1,1 @@
-"""What NVFP4 is: the array, the specification, the swizzled scale layout and partition specs."""
+"""What NVFP4 is: the array, the specifications of it and of its products, and its layouts."""

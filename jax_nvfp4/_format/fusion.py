@@ -169,9 +169,8 @@ def after(fusion: Fusion, operands: Operands, ys: Sequence[jax.Array], dtype: np
         gate, up = (y, ys[1].astype(_F32)) if len(ys) == 2 else _halves(y)
         y = ACTIVATIONS[fusion.activation](gate) * _sharded_like(up, gate)
     if "combine_positions" in operands:
-        y = (_rows_at(y, operands["combine_positions"]) * _whole(operands["combine_weights"])[..., None]).sum(
-            1
-        )
+        rows = _rows_at(y, operands["combine_positions"])
+        y = (rows * _whole(operands["combine_weights"])[..., None]).sum(1)
     if "residual" in operands:
         y += _sharded_like(operands["residual"].astype(_F32), y)
     return [y.astype(dtype)]

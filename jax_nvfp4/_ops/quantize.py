@@ -33,9 +33,8 @@ class Quantize(Operation):
     rows = ("a", "scale")
 
     def axes(self) -> tuple[Mapping[str, str], tuple[str, ...]]:
-        return {"a": "nk" if self.axis == -1 else "kn", "scale": "n"}, ("nk", "nk", "n")[
-            : 2 + self.flags_rows
-        ]
+        results = ("nk", "nk", "n")[: 2 + self.flags_rows]
+        return {"a": "nk" if self.axis == -1 else "kn", "scale": "n"}, results
 
     def result_types(self, operands: Operands) -> Sequence[tuple[Shape, Any]]:
         (n,), k = operands["scale"].shape, operands["a"].shape[self.axis]

@@ -154,9 +154,8 @@ class ProductOperation(Operation):
         """Sums in float32 across devices too, before the epilogue, so that the result is rounded once."""
 
         def partial_sums(rest: ProductOperation, inner: Operands) -> Results:
-            if (
-                self.quantize_x is True and "input_scale" not in inner
-            ):  # A row's scale depends on all of the row.
+            # A row's scale depends on all of the row.
+            if self.quantize_x is True and "input_scale" not in inner:
                 largest = specification.largest_magnitude(inner["x"], -1, mesh_axes)
                 inner = inner | {"input_scale": specification.second_level_scale(largest, "absmax")}
             if self.quantize_x == "fp8":

@@ -151,7 +151,7 @@ class Codec(Implementation):
 class Backend(Implementation):
     """An implementation of `matmul` and `ragged_dot`. Lowering a primitive traces its products."""
 
-    codec: ClassVar[Codec]  # What quantizes x for it, and expands weights for its gradient.
+    codec: ClassVar[Codec]  # What quantizes x for it, and expands x or the weight.
     kinds: ClassVar[tuple[str, ...]] = ("dense", "stacked", "ragged")  # Of `Problem`.
     quantize_x: ClassVar[tuple[bool | str, ...]] = (False, True)  # The values that it computes.
 
