@@ -12,6 +12,7 @@ from jax_nvfp4._backends.common.interface import Gpu, Plan
 from jax_nvfp4._format.array import NVFP4Array, abstract_array
 from jax_nvfp4._format.fusion import RMSNorm
 from jax_nvfp4._ops import forms, matmul, ragged_dot
+from jax_nvfp4._ops.adapted import separate
 from jax_nvfp4._primitive import devices
 
 
@@ -39,10 +40,13 @@ def explain(
     gpu = _gpu_of(x, w)
     x = jax.ShapeDtypeStruct(x, jnp.bfloat16) if isinstance(x, tuple | list) else x
     several = forms.is_several(w) and not all(isinstance(size, int | np.integer) for size in w)
+    given, adapters = separate(w if several else [w])
     weights = [
         one if isinstance(one, NVFP4Array) else _abstract_weight(tuple(getattr(one, "shape", one)))
-        for one in (w if several else [w])
+        for one in given
     ]
+    if isinstance(input_scale, jax.ShapeDtypeStruct):  # No plan depends on its value.
+        input_scale = np.ones(input_scale.shape, input_scale.dtype)
     ragged = gather is not None or combine is not None or any(one.ndim == 3 for one in weights)
     if ragged and bias is not None:
         raise ValueError("ragged_dot takes no bias, and matmul's w must have shape [K, N].")
@@ -58,7 +62,8 @@ def explain(
         problems.append(operation.problem(operands))
 
     jax.eval_shape(describe, x, weights if several else weights[0], bias, norm, residual, gather, combine)
-    return table.plan(problems[0], gpu, implementation)
+    # With an adapter, every form is plain JAX around each weight's product.
+    return table.plan(problems[0].launches()[0] if any(adapters) else problems[0], gpu, implementation)
 
 
 def _gpu_of(*arguments: Any) -> Gpu | None:

@@ -180,3 +180,21 @@ def test_explain_takes_arrays_or_shapes():
     assert nvfp4.explain((6, K), (4, K, N), implementation="xla").implementation == "xla"
     with pytest.raises(ValueError, match="x must have shape"):
         nvfp4.explain((6, K + 2), w)
+
+
+def test_explain_takes_an_abstract_input_scale():
+    def explain(scale):
+        return nvfp4.explain((6, K), (K, N), quantize_x=True, input_scale=scale)
+
+    assert explain(jax.ShapeDtypeStruct((), F32)) == explain(0.5)
+    with pytest.raises(ValueError, match="must be a scalar"):
+        explain(jax.ShapeDtypeStruct((2,), F32))
+
+
+def test_explain_fuses_no_form_around_an_adapter():
+    w = random_weight(K, N)
+    adapted = nvfp4.apply_lora({"w": w}, nvfp4.init_lora({"w": w}, 2, key=jax.random.key(0)))["w"]
+    explanation = nvfp4.explain((6, K), (w, adapted), norm=nvfp4.RMSNorm(), gated="silu")
+    assert explanation == nvfp4.explain((6, K), w, preferred_element_type=F32)
+    with pytest.raises(ValueError, match="blocked along its last axis"):
+        nvfp4.explain((6, N), adapted.T)
