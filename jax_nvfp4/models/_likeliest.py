@@ -42,9 +42,6 @@ class Likeliest(Operation):
     def result_types(self, operands: Operands) -> Sequence[tuple[Shape, Any]]:
         return [(operands["logits"].shape, np.dtype(bool))]
 
-    def max_shards(self, operands: Operands) -> Mapping[str, int]:
-        return {}
-
     def compute(self, gpu: Gpu | None, operands: Operands) -> Results:
         logits, _, budgets = arrays = [operands[name] for name in self.rows]
         if gpu is None:

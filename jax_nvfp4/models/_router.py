@@ -42,9 +42,6 @@ class RouterLogits(Operation):
         experts, k = operands["weight"].shape
         return [((k,), self.dtype), ((experts,), np.float32)]
 
-    def max_shards(self, operands: Operands) -> Mapping[str, int]:
-        return {}
-
     def compute(self, gpu: Gpu | None, operands: Operands) -> Results:
         x, scale, weight = operands["x"], operands["scale"], operands["weight"]
         (tokens, k), experts = x.shape, weight.shape[0]
