@@ -53,6 +53,11 @@ def set_weight(
     if pre_quant_scale is not None:
         if isinstance(layer, nnx.Embed):
             raise ValueError("An embedding takes no pre_quant_scale.")
+        if isinstance(old, PackedParam) and old.is_raw:
+            raise ValueError(
+                "The layer's weight is a raw parameter, which takes no pre_quant_scale. Exclude it from the "
+                "swap, and then set it."
+            )
         pre_quant_scale = _fitted("pre_quant_scale", pre_quant_scale, (*needed[:-2], layout.k))
     old_bias: Any = getattr(layer, "bias", None)
     if bias is not None:

@@ -207,6 +207,22 @@ def test_activation_options():
         nnx4.configure(model, quantize_x="static")
 
 
+def test_a_stock_layer_that_is_raw_takes_no_pre_quant_scale():
+    class Reading(nnx.Module):
+        def __init__(self, rngs):
+            self.up = nnx.Linear(D, D, rngs=rngs)
+
+        def __call__(self, x):
+            return self.up(x) + x @ self.up.kernel[...]
+
+    model = build(Reading)
+    nnx4.quantize_model(model, X)
+    before = nnx.clone(model)
+    with pytest.raises(ValueError, match="raw parameter, which takes no pre_quant_scale"):
+        nnx4.set_weight(model.up, nvfp4.quantize(normal(D, D)), pre_quant_scale=jnp.full(D, 2.0))
+    assert_same_bits(model, before)
+
+
 def test_a_raw_parameter_is_adapted_and_merged():
     model = build(lambda _: Heads())
     nnx4.quantize_model(model, X)
