@@ -7,7 +7,7 @@ from flax import nnx
 from jax_nvfp4._ops.fake_quantize import fake_quantize
 from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.report import LayerReport, nothing_packed
-from jax_nvfp4.nnx._survey import survey, widen_selected
+from jax_nvfp4.nnx._survey import select, survey, widen_selected
 
 
 def fake_quantize_model(
@@ -19,7 +19,8 @@ def fake_quantize_model(
     the model's own, so dropout and batch statistics advance as usual.
     """
     view = nnx.clone(model, variables=False)
-    parameters = survey(view, include, exclude)
+    parameters = survey(view)
+    select(parameters, include, exclude)
     widen_selected(parameters)
     chosen = [p for p in parameters if not p.reason_to_skip]
     if not chosen:

@@ -94,7 +94,7 @@ class Parameter:
         return scales
 
 
-def survey(model: Any, include: Patterns = None, exclude: Patterns = None) -> list[Parameter]:
+def survey(model: Any) -> list[Parameter]:
     """Lists every layer's weight and every other matrix, so that a report can say why it stays dense."""
     if not any(isinstance(visit.node, nnx.Module) for visit in walk(model)):
         raise TypeError(f"The model must be an nnx.Module, got {type(model).__name__}.")
@@ -102,15 +102,18 @@ def survey(model: Any, include: Patterns = None, exclude: Patterns = None) -> li
     for visit in walk(model):
         if visit.ancestors and isinstance(visit.node, nnx.Variable | SwappedParam):
             uses.setdefault(id(visit.node), []).append(visit)
-    parameters = [_parameter(visits) for visits in uses.values() if any(map(_is_weight, visits))]
+    return [_parameter(visits) for visits in uses.values() if any(map(_is_weight, visits))]
 
+
+def select(parameters: list[Parameter], include: Patterns, exclude: Patterns) -> Selection:
+    """Sets each parameter's `unselected`, and returns the checked patterns."""
     selection = Selection.of(include, exclude, [path for parameter in parameters for path in parameter.paths])
     for parameter in parameters:
         parameter.unselected = selection.reason_to_skip(parameter.paths)
         dense_embedding = any(map(_is_dense_embedding, parameter.layers))
         if selection.include is None and dense_embedding:
             parameter.unselected = parameter.unselected or "embeddings are swapped only if included"
-    return parameters
+    return selection
 
 
 def widen_selected(parameters: list[Parameter]) -> None:

@@ -16,14 +16,14 @@ from jax_nvfp4._swap.calibration.layer import Outcome
 from jax_nvfp4._swap.conversion import convert, for_power_of_two_scales, largest_magnitudes
 from jax_nvfp4._swap.lora.merging import pack_merged
 from jax_nvfp4._swap.modes import default_modes
-from jax_nvfp4._swap.patterns import Patterns, Selection
+from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.report import NOT_CALIBRATED, LayerReport, Report, nothing_packed, tree_bytes
 from jax_nvfp4.nnx._calibrate import calibrate_stock_layers
 from jax_nvfp4.nnx._fp8 import FP8Param
 from jax_nvfp4.nnx._param import QUANTIZE_X, PackedParam, QuantizeX
 from jax_nvfp4.nnx._raw_call import accept_raw_params
 from jax_nvfp4.nnx._raw_search import ExampleCall
-from jax_nvfp4.nnx._survey import Parameter, survey, widen_selected
+from jax_nvfp4.nnx._survey import Parameter, select, survey, widen_selected
 from jax_nvfp4.nnx._weights import apply_options
 
 
@@ -73,14 +73,14 @@ def quantize_model(
     check_option("method", method, METHODS)
     check_option("quantize_x", quantize_x, QUANTIZE_X)
     check_option("prepack", prepack, (False, True))
-    parameters = survey(model, include, exclude)
+    parameters = survey(model)
+    selection = select(parameters, include, exclude)
     widen_selected(parameters)
     batches = [] if calibration is None else collect(calibration, calibration_memory)
     calibrate: Callable[..., tuple[dict[Parameter, Outcome], str]] = functools.partial(
         calibrate_stock_layers, model
     )
     if example_args or example_kwargs:
-        selection = Selection.of(include, exclude, [path for p in parameters for path in p.paths])
         calibrate = ExampleCall(model, parameters, selection, example_args, example_kwargs).calibrate
         batches = [as_arguments(batch, example_args) for batch in batches]
     lines = {p: LayerReport.of_skipped(p.path, _stored(p), p.reason_to_skip or "") for p in parameters}

@@ -17,7 +17,7 @@ from jax_nvfp4.nnx._fp8 import FP8Param
 from jax_nvfp4.nnx._layers import SWAPPABLE, DenseExperts, install, is_quantized, param_of, required_layout
 from jax_nvfp4.nnx._param import QUANTIZE_X, PackedParam, QuantizeX
 from jax_nvfp4.nnx._parts import part_adapters
-from jax_nvfp4.nnx._survey import Parameter, survey
+from jax_nvfp4.nnx._survey import Parameter, select, survey
 
 
 @default_modes()
@@ -109,7 +109,11 @@ def configure(
     """
     check_option("quantize_x", quantize_x, (None, *QUANTIZE_X))
     check_option("prepack", prepack, (None, False, True))
-    parameters = packed_parameters(model, include, exclude)
+    parameters = survey(model)
+    select(parameters, include, exclude)
+    parameters = [p for p in parameters if isinstance(p.holder, PackedParam) and not p.unselected]
+    if not parameters:
+        raise ValueError("No NVFP4 layer is selected. Call quantize_model first.")
     for parameter in parameters:
         _check_static_scale(parameter.path or "The layer", parameter.holder, quantize_x)
     for parameter in parameters:
@@ -122,16 +126,6 @@ def apply_options(parameter: Parameter, quantize_x: QuantizeX | None, prepack: b
     # Neither ragged_dot nor a raw parameter's products read the second copy.
     if prepack is not None and parameter.layers and not isinstance(parameter.layers[0], DenseExperts):
         parameter.holder.set_prepacked(prepack)
-
-
-def packed_parameters(model: Any, include: Patterns, exclude: Patterns) -> list[Parameter]:
-    """Returns the NVFP4 weights that the patterns select. Raises if there is none."""
-    parameters = [
-        p for p in survey(model, include, exclude) if isinstance(p.holder, PackedParam) and not p.unselected
-    ]
-    if not parameters:
-        raise ValueError("No NVFP4 layer is selected. Call quantize_model first.")
-    return parameters
 
 
 def _layers_that_hold(variable: nnx.Variable, layer: nnx.Module) -> list[nnx.Module]:

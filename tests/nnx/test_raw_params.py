@@ -254,3 +254,8 @@ def test_a_sharded_parameter_stays_sharded(kind):
         nnx4.quantize_model(model, x)
         assert model.w.codes[...].addressable_shards[0].data.shape == (16, 16)
         assert_close(call(model, x), expected)
+
+
+def test_include_may_be_an_iterator():
+    report = nnx4.quantize_model(build(Language), IDS, include=iter(["router", "experts"]))
+    assert [line.path for line in report.swapped] == ["experts", "router"]
