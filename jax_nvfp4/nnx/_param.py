@@ -97,7 +97,7 @@ class SwappedParam(nnx.Module):
         if name == "quantize_x":
             check_option(name, value, QUANTIZE_X)
         is_prepacked = vars(self).get("swizzled_scales") is not None
-        if name == "block_scales" and is_prepacked and not isinstance(value, PrepackedScales):
+        if name == "block_scales" and is_prepacked and value is not self.block_scales:
             raise TypeError(STALE_COPY)
         super().__setattr__(name, value)
 

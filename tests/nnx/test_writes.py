@@ -40,6 +40,8 @@ def test_a_prepacked_copy_never_goes_stale():
         layer.kernel.block_scales[...] = scales
     with pytest.raises(TypeError, match="prepacked copy"):
         layer.kernel.block_scales = nnx4.Packed(scales)
+    with pytest.raises(TypeError, match="prepacked copy"):
+        layer.kernel.block_scales = layer.kernel.block_scales.replace(scales)
     before = nnx.clone(layer)
     with pytest.raises(TypeError, match="prepacked copy"):
         nnx.update(layer, nnx.state(nnx4.Linear(D, D, rngs=nnx.Rngs(1))))
