@@ -25,7 +25,12 @@ class Packed(nnx.Variable):
 
 
 class PrepackedScales(Packed):
-    """Block scales that have a swizzled copy, which a write to them alone would leave stale."""
+    """Block scales that have a swizzled copy, which a write to them alone would leave stale.
+
+    A pure dict gets past these checks. Flax writes its arrays one at a time, and a variable cannot see
+    whether the copy comes next, as it does in a prepacked model's dict. `configure(model, prepack=True)`
+    derives the copy again.
+    """
 
     def set_value(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(STALE_COPY)

@@ -68,7 +68,7 @@ def quantize_model(
         A report that prints as a table.
 
     Raises:
-        ValueError: No selected layer can be packed, or is packed already.
+        ValueError: No selected layer can be packed, and none is packed already.
     """
     check_option("method", method, METHODS)
     check_option("quantize_x", quantize_x, QUANTIZE_X)
