@@ -114,8 +114,7 @@ def _is_finite(param: Any, factors: Factors) -> bool:
 
 
 def _merge(parameter: Parameter, factors: Factors, method: str | None) -> LayerReport:
-    param = parameter.holder
-    before = tree_bytes((param.weight if isinstance(param, PackedParam | FP8Param) else param[...], factors))
+    before = tree_bytes((parameter.stored, factors))
     parameter.widen()
     param = parameter.holder
     if not isinstance(param, PackedParam):

@@ -60,6 +60,12 @@ class Parameter:
         return self.raw_layout or layout_of(self.layers[0])
 
     @property
+    def stored(self) -> Any:
+        """The arrays that hold its values: dense, FP8 or NVFP4."""
+        holder = self.holder
+        return holder.weight if isinstance(holder, PackedParam | FP8Param) else holder.get_value()
+
+    @property
     def reason_to_skip(self) -> str | None:
         if isinstance(self.holder, SwappedParam):
             return "already FP8" if isinstance(self.holder, FP8Param) else "already NVFP4"

@@ -19,7 +19,6 @@ from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.report import NOT_CALIBRATED, LayerReport, Report, nothing_packed, tree_bytes
 from jax_nvfp4.nnx._calibrate import calibrate_stock_layers
-from jax_nvfp4.nnx._fp8 import FP8Param
 from jax_nvfp4.nnx._param import QUANTIZE_X, PackedParam, QuantizeX
 from jax_nvfp4.nnx._raw_call import accept_raw_params
 from jax_nvfp4.nnx._raw_search import ExampleCall
@@ -83,7 +82,7 @@ def quantize_model(
     if example_args or example_kwargs:
         calibrate = ExampleCall(model, parameters, selection, example_args, example_kwargs).calibrate
         batches = [as_arguments(batch, example_args) for batch in batches]
-    lines = {p: LayerReport.of_skipped(p.path, _stored(p), p.reason_to_skip or "") for p in parameters}
+    lines = {p: LayerReport.of_skipped(p.path, p.stored, p.reason_to_skip or "") for p in parameters}
     chosen = [parameter for parameter in parameters if not parameter.reason_to_skip]
     if not chosen and not any(isinstance(p.holder, PackedParam) and not p.unselected for p in parameters):
         error = nothing_packed(lines.values())
@@ -124,7 +123,7 @@ def quantize_model(
                 accept_raw_params(module)
         apply_options(parameter, quantize_x, prepack)
         lines[parameter] = dataclasses.replace(
-            lines[parameter], bytes_after=tree_bytes(_stored(parameter)), **facts
+            lines[parameter], bytes_after=tree_bytes(parameter.stored), **facts
         )
     return Report(tuple(lines.values()), note)
 
@@ -144,11 +143,6 @@ def _pack(parameter: Parameter, method: str, largest: Any, outcome: Outcome | No
     input_scale = outcome and second_level_scale(jnp.asarray(outcome.largest_input, jnp.float32), "absmax")
     parameter.install(PackedParam.replacing(parameter.holder, layout, weight, input_scale))
     return facts
-
-
-def _stored(parameter: Parameter) -> Any:
-    holder = parameter.holder
-    return holder.weight if isinstance(holder, PackedParam | FP8Param) else holder.get_value()
 
 
 def _share(
