@@ -267,6 +267,8 @@ def _quantize_layer(layer: nnx.Module, method: str) -> None:
     check_option("method", method, METHODS)
     if not is_quantized(layer):
         layout, dense = required_layout(layer), param_of(layer)
+        if isinstance(dense, SwappedParam):  # It is FP8.
+            dense = nnx.Param(dense.dense())
         weight, _ = pack("", dense.get_value(), layout, method)
         install(layer, PackedParam.replacing(dense, layout, weight))
 

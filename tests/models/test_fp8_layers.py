@@ -109,3 +109,9 @@ def test_they_can_be_filled_again_and_packed_in_nvfp4():
             one is model
         )
     folders.assert_same_leaves(*([layer.self_attn.o_proj for layer in one.layers] for one in (model, dense)))
+
+
+def test_from_linear_copies_one_into_nvfp4():
+    fp8, dense = (models.load(MIXED, keep_fp8=keep).layers[0].self_attn.o_proj for keep in (True, False))
+    folders.assert_same_leaves(nnx4.Linear.from_linear(fp8), nnx4.Linear.from_linear(dense))
+    assert not nnx4.is_quantized(fp8)
