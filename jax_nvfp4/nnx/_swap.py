@@ -1,9 +1,10 @@
 """`quantize_model`."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,6 +20,8 @@ from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.report import NOT_CALIBRATED, LayerReport, Report, nothing_packed, tree_bytes
 from jax_nvfp4.nnx._calibrate import calibrate_stock_layers
+from jax_nvfp4.nnx._fp8 import FP8Param
+from jax_nvfp4.nnx._layers import install
 from jax_nvfp4.nnx._param import QUANTIZE_X, PackedParam, QuantizeX
 from jax_nvfp4.nnx._raw_call import accept_raw_params
 from jax_nvfp4.nnx._raw_search import ExampleCall
@@ -44,7 +47,8 @@ def quantize_model(
     """Packs a model's weights in NVFP4, in place: those of stock layers, and raw parameters.
 
     Patterns, options and weights are all checked, and calibration is run, before the first layer changes.
-    Then each dense weight is let go as soon as it is packed. Selected FP8 layers first become dense.
+    Then each dense weight is let go as soon as it is packed. Selected FP8 layers all become dense first, and
+    their 8-bit weights are kept until those checks have passed.
 
     Args:
         model: An NNX model, concrete or abstract.
@@ -74,38 +78,33 @@ def quantize_model(
     check_option("prepack", prepack, (False, True))
     parameters = survey(model)
     selection = select(parameters, include, exclude)
-    widen_selected(parameters)
     batches = [] if calibration is None else collect(calibration, calibration_memory)
     calibrate: Callable[..., tuple[dict[Parameter, Outcome], str]] = functools.partial(
         calibrate_stock_layers, model
     )
-    if example_args or example_kwargs:
-        calibrate = ExampleCall(model, parameters, selection, example_args, example_kwargs).calibrate
-        batches = [as_arguments(batch, example_args) for batch in batches]
-    lines = {p: LayerReport.of_skipped(p.path, p.stored, p.reason_to_skip or "") for p in parameters}
-    chosen = [parameter for parameter in parameters if not parameter.reason_to_skip]
-    if not chosen and not any(isinstance(p.holder, PackedParam) and not p.unselected for p in parameters):
-        error = nothing_packed(lines.values())
-        if not example_args and not example_kwargs:
-            error.add_note("Raw parameters are packed only if example arguments follow the model.")
-        raise error
-    largest = {p: largest_magnitudes(p.path, p.holder.get_value(), p.layout) for p in chosen}
-    _share(largest, share_scales, parameters)
+    with _fp8_restored_on_error(parameters):
+        widen_selected(parameters)
+        if example_args or example_kwargs:
+            calibrate = ExampleCall(model, parameters, selection, example_args, example_kwargs).calibrate
+            batches = [as_arguments(batch, example_args) for batch in batches]
+        lines = {p: LayerReport.of_skipped(p.path, p.stored, p.reason_to_skip or "") for p in parameters}
+        chosen = [parameter for parameter in parameters if not parameter.reason_to_skip]
+        if not chosen and not any(isinstance(p.holder, PackedParam) and not p.unselected for p in parameters):
+            error = nothing_packed(lines.values())
+            if not example_args and not example_kwargs:
+                error.add_note("Raw parameters are packed only if example arguments follow the model.")
+            raise error
+        largest = {p: largest_magnitudes(p.path, p.holder.get_value(), p.layout) for p in chosen}
+        _share(largest, share_scales, parameters)
 
-    outcomes: dict[Parameter, Outcome] = {}
-    note = ""
-    if batches and chosen:
-        outcomes, note = calibrate(
-            largest, batches, method=method, memory=calibration_memory, progress=progress
-        )
-    if quantize_x == "static":
-        for parameter in chosen:
-            if parameter.raw_layout:
-                raise ValueError(f'{parameter.path} is a raw parameter, which takes no quantize_x="static".')
-            if parameter not in outcomes and largest[parameter] is not None:
-                raise ValueError(
-                    f'quantize_x="static" needs calibration to reach {parameter.path}. Nothing was swapped.'
-                )
+        outcomes: dict[Parameter, Outcome] = {}
+        note = ""
+        if batches and chosen:
+            outcomes, note = calibrate(
+                largest, batches, method=method, memory=calibration_memory, progress=progress
+            )
+        if quantize_x == "static":
+            _check_input_scales(largest, outcomes)
 
     # If memory runs out, it does so on the first layer: the largest, packed while all the others are dense.
     chosen.sort(key=lambda parameter: -lines[parameter].bytes_before)
@@ -126,6 +125,29 @@ def quantize_model(
             lines[parameter], bytes_after=tree_bytes(parameter.stored), **facts
         )
     return Report(tuple(lines.values()), note)
+
+
+@contextlib.contextmanager
+def _fp8_restored_on_error(parameters: list[Parameter]) -> Iterator[None]:
+    originals = [
+        (layer, p.holder) for p in parameters if isinstance(p.holder, FP8Param) for layer in p.layers
+    ]
+    try:
+        yield
+    except BaseException:
+        for layer, holder in originals:
+            install(layer, holder)
+        raise
+
+
+def _check_input_scales(largest: dict[Parameter, Any], outcomes: dict[Parameter, Outcome]) -> None:
+    for parameter, magnitudes in largest.items():
+        if parameter.raw_layout:
+            raise ValueError(f'{parameter.path} is a raw parameter, which takes no quantize_x="static".')
+        if parameter not in outcomes and magnitudes is not None:
+            raise ValueError(
+                f'quantize_x="static" needs calibration to reach {parameter.path}. Nothing was swapped.'
+            )
 
 
 def _pack(parameter: Parameter, method: str, largest: Any, outcome: Outcome | None) -> dict[str, Any]:

@@ -111,6 +111,22 @@ def test_they_can_be_filled_again_and_packed_in_nvfp4():
     folders.assert_same_leaves(*([layer.self_attn.o_proj for layer in one.layers] for one in (model, dense)))
 
 
+@pytest.mark.parametrize(
+    ("example", "options", "message"),
+    [
+        ((), {"share_scales": [("no_such",)]}, "share_scales takes"),
+        ((IDS,), {"quantize_x": "static"}, "needs calibration"),
+    ],
+)
+def test_a_failed_swap_leaves_them_in_8_bits(example, options, message):
+    model = models.load(MIXED)
+    before = nnx.clone(model)
+    with pytest.raises(ValueError, match=message):
+        nnx4.quantize_model(model, *example, include="o_proj", **options)
+    assert jax.tree.structure(model) == jax.tree.structure(before)
+    folders.assert_same_leaves(model, before)
+
+
 def test_from_linear_copies_one_into_nvfp4():
     fp8, dense = (models.load(MIXED, keep_fp8=keep).layers[0].self_attn.o_proj for keep in (True, False))
     folders.assert_same_leaves(nnx4.Linear.from_linear(fp8), nnx4.Linear.from_linear(dense))
