@@ -15,8 +15,8 @@ from jax_nvfp4.checkpoint._folder import CONFIG
 from jax_nvfp4.checkpoint._read import Checkpoint
 from jax_nvfp4.models._fields import Fields
 from jax_nvfp4.models._slots import Slot
+from jax_nvfp4.nnx._layers import BASE_SCALES
 from jax_nvfp4.nnx._param import SwappedParam
-from jax_nvfp4.nnx._survey import BASE_SCALES
 
 # Code 6 under block scale 448, and some saturation: a little less than makes a merge double the scale itself.
 _REACH = 6.25 * 448

@@ -19,9 +19,13 @@ from jax_nvfp4._format.specification import METHODS
 from jax_nvfp4._format.validation import check_option
 from jax_nvfp4._swap.conversion import pack
 from jax_nvfp4._swap.layout import Layout, UnsupportedLayerError
+from jax_nvfp4._swap.lora.merging import pack_merged
 from jax_nvfp4._swap.modes import default_modes, zero
 from jax_nvfp4.nnx import _contraction
 from jax_nvfp4.nnx._param import PackedParam, SwappedParam
+
+# The attribute in which a layer that was merged dense notes the second-level scales of its NVFP4 base.
+BASE_SCALES = "nvfp4_base_scales"
 
 _expert_init = nnx.initializers.lecun_normal(batch_axis=0)
 
@@ -204,6 +208,8 @@ def layout_of(layer: nnx.Module) -> Layout:
 def install(layer: nnx.Module, param: SwappedParam | nnx.Variable) -> None:
     """Gives `layer` this weight, and the class that goes with it."""
     setattr(layer, param_name(layer), nnx.data(param))
+    if hasattr(layer, BASE_SCALES):  # They describe the old weight.
+        delattr(layer, BASE_SCALES)
     cls = _swapped_class(type(layer)) if isinstance(param, SwappedParam) else dense_class(type(layer))
     object.__setattr__(layer, "__class__", cls)
 
@@ -270,6 +276,9 @@ def _quantize_layer(layer: nnx.Module, method: str) -> None:
         if isinstance(dense, SwappedParam):  # It is FP8.
             dense = nnx.Param(dense.dense())
         weight, _ = pack("", dense.get_value(), layout, method)
+        base = getattr(layer, BASE_SCALES, None)
+        if base and (merged := pack_merged(dense.get_value(), layout, base, method)):
+            weight, _ = merged
         install(layer, PackedParam.replacing(dense, layout, weight))
 
 

@@ -11,15 +11,13 @@ from jax_nvfp4._swap.patterns import Patterns, Selection
 from jax_nvfp4._swap.placement import is_concrete
 from jax_nvfp4.nnx._fp8 import FP8Param
 from jax_nvfp4.nnx._graph import Visit, replace_child, walk
-from jax_nvfp4.nnx._layers import SWAPPABLE, install, layout_of, param_name
+from jax_nvfp4.nnx._layers import BASE_SCALES, SWAPPABLE, install, layout_of, param_name
 from jax_nvfp4.nnx._param import PackedParam, SwappedParam
 from jax_nvfp4.nnx._parts import PartAdapter
 
 # These compute with a function of their inner layer's parameters.
 _REPARAMETERIZERS = (nnx.WeightNorm, nnx.SpectralNorm)
 _ADAPTERS = (nnx.LoRA, PartAdapter)
-# The attribute in which a layer that was merged dense notes the second-level scales of its NVFP4 base.
-BASE_SCALES = "nvfp4_base_scales"
 
 
 @dataclasses.dataclass(eq=False)
@@ -92,12 +90,10 @@ class Parameter:
         if self.layers and is_concrete(base.scale_bits):
             setattr(self.layers[0], BASE_SCALES, tuple(base.to_packed()[2].max(-1).ravel().tolist()))
 
-    def pop_base(self) -> tuple[float, ...] | None:
-        """Returns and forgets what `remember_base` noted."""
-        scales = getattr(self.layers[0], BASE_SCALES, None) if self.layers else None
-        if scales is not None:
-            delattr(self.layers[0], BASE_SCALES)
-        return scales
+    @property
+    def base_scales(self) -> tuple[float, ...] | None:
+        """What `remember_base` noted."""
+        return getattr(self.layers[0], BASE_SCALES, None) if self.layers else None
 
 
 def survey(model: Any) -> list[Parameter]:

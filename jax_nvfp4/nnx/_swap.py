@@ -152,7 +152,7 @@ def _check_input_scales(largest: dict[Parameter, Any], outcomes: dict[Parameter,
 
 def _pack(parameter: Parameter, method: str, largest: Any, outcome: Outcome | None) -> dict[str, Any]:
     """Replaces a dense weight, and returns what the report says of it."""
-    dense, layout, base = parameter.holder.get_value(), parameter.layout, parameter.pop_base()
+    dense, layout, base = parameter.holder.get_value(), parameter.layout, parameter.base_scales
     if base and (merged := pack_merged(dense, layout, base, method)):
         weight, facts = merged[0], {"method": "stochastic", "error": merged[1]}
     elif outcome:

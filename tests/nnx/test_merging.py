@@ -105,6 +105,24 @@ def test_a_dense_merge_survives_a_later_swap(calibration):
     assert share_kept(values(layer), old, update) == pytest.approx(1, abs=0.1)
 
 
+def test_a_dense_merge_survives_from_linear():
+    layer, old, update = adapted(lambda _: 0.01 * LOW_RANK)
+    nnx4.merge_lora(layer, method=None)
+    copy = nnx4.Linear.from_linear(layer)
+    assert share_kept(values(copy), old, update) == pytest.approx(1, abs=0.1)
+    nnx4.quantize_model(layer)
+    assert_same_bits(copy, layer)
+
+
+def test_set_weight_leaves_no_trace_of_a_dense_merge():
+    layer, *_ = adapted(lambda _: 0.01 * LOW_RANK)
+    other = nnx.clone(layer)
+    nnx4.merge_lora(layer, method=None)
+    nnx4.merge_lora(other)
+    nnx4.set_weight(layer, nnx4.get_weight(other))
+    assert jax.tree.structure(layer) == jax.tree.structure(other)
+
+
 @pytest.mark.parametrize("route", ["quantize", "load"])
 def test_a_dense_merge_survives_being_saved(tmp_path, route):
     def weight(folder):
