@@ -56,6 +56,37 @@ def test_calibration_beats_mse_on_unseen_inputs(case):
     assert jax.tree.structure(calibrated) == jax.tree.structure(plain)
 
 
+def top_2(w, x):
+    chosen = jnp.stack([(x[:, 0] > 0) * 1, jnp.full(len(x), 2)], 1)
+    y = jnp.einsum("td,tkdf->tkf", x, w[chosen])
+    return y[:, 0] - y[:, 1]
+
+
+EXPERTS = {
+    "ragged_dot": ((2, D, D), CASES["ragged_dot"][1]),
+    "scanned": ((2, 2, D, D), lambda w, x: lax.map(lambda w: CASES["ragged_dot"][1](w, x), w).sum(0)),
+    "top-2": ((3, D, D), top_2),
+    "top-2 of half the columns": ((3, D, 2 * D), lambda w, x: top_2(w[..., D:], x)),
+}
+
+
+@pytest.mark.parametrize("case", EXPERTS)
+def test_every_expert_and_the_layer_after_them_are_calibrated(case):
+    shape, experts = EXPERTS[case]
+
+    def fn(params, x):
+        return experts(params["experts"], x) @ params["next"]
+
+    params, unseen = {"experts": normal(*shape), "next": normal(D, D, seed=1)}, BATCHES[0]
+    plain, _ = nvfp4.quantize_params(fn, params, unseen)
+    calibrated, report = nvfp4.quantize_params(fn, params, calibration=BATCHES[1:])
+    assert [(line.method, line.note) for line in report.swapped] == [("gptq", "")] * 2
+    errors = [
+        jnp.linalg.norm(nvfp4.accept_packed(fn)(p, unseen) - fn(params, unseen)) for p in (plain, calibrated)
+    ]
+    assert errors[1] < 0.8 * errors[0]
+
+
 def test_batches_are_tuples_of_arguments_and_the_first_is_the_example():
     def fn(params, x, mode):
         return x @ params[mode] + x[:, :16] @ params["sliced"][:16]

@@ -19,6 +19,7 @@ from jax_nvfp4._swap.calibration.pausing import pause
 from jax_nvfp4._swap.conversion import for_power_of_two_scales, largest_magnitudes
 from jax_nvfp4._swap.packed import is_packed, with_layout
 from jax_nvfp4._swap.placement import is_concrete
+from jax_nvfp4._swap.rewrite.factors import Axis, size_of
 from jax_nvfp4._swap.rewrite.functions import dense_types, rewrite
 from jax_nvfp4._swap.rewrite.rows import over_stack
 from jax_nvfp4._swap.rewrite.view import View
@@ -38,20 +39,24 @@ class _PausingRows:
     numbers: jax.Array
     layer: Layer = dataclasses.field(metadata={"static": True})
 
-    def matmul(self, x: jax.Array, bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
-        index, count = self.numbers[..., 0] // self.layer.layout.n, self.numbers.ndim - 1
+    def matmul(self, x: jax.Array, bias: jax.Array | None, dtype: np.dtype, n: Axis) -> jax.Array:
+        count, rows = self.numbers.ndim - 1, self.layer.layout.n
         if self.layer.per_call == 1:
-            y = over_stack(functools.partial(pause, self.layer), count)(x, index)
+            y = over_stack(functools.partial(pause, self.layer), count)(x, self.numbers[..., 0] // rows)
+            y = self._columns(y, self.numbers.shape[-1])
         else:
-            y = self._by_expert(
-                x, jnp.broadcast_to(lax.expand_dims(index, range(count, x.ndim - 1)), x.shape[:-1])
-            )
-        y = self._columns(y)
+            # N holds a run of rows from each expert that was gathered for the same x.
+            length = size_of(factor for factor in n if factor.stride < rows)
+            index = lax.expand_dims(self.numbers[..., ::length] // rows, range(count, x.ndim - 1))
+            shape = *x.shape[:-1], index.shape[-1]
+            inputs = jnp.broadcast_to(x[..., None, :], (*shape, x.shape[-1]))
+            y = self._columns(self._by_expert(inputs, jnp.broadcast_to(index, shape)), length)
+            y = y.reshape(*x.shape[:-1], self.numbers.shape[-1])
         return (y if bias is None else y + lax.expand_dims(bias, range(count, y.ndim - 1))).astype(dtype)
 
     def ragged_dot(self, x: jax.Array, group_sizes: jax.Array, dtype: np.dtype) -> jax.Array:
         y = pause(self.layer, x, self.numbers[0, 0] // self.layer.layout.n, group_sizes)
-        return self._columns(y).astype(dtype)
+        return self._columns(y, self.numbers.shape[-1]).astype(dtype)
 
     def dequantize(self) -> jax.Array:
         layout = self.layer.layout
@@ -64,10 +69,9 @@ class _PausingRows:
         y = pause(self.layer, x.reshape(-1, x.shape[-1])[order], index.min() // count * count, sizes)
         return y[jnp.argsort(order)].reshape(*x.shape[:-1], -1)
 
-    def _columns(self, y: jax.Array) -> jax.Array:
-        """Takes the columns that these rows give, from the product by their whole matrix."""
-        rows = self.numbers.reshape(-1, self.numbers.shape[-1])[0]
-        return y if len(rows) == y.shape[-1] else y[..., rows % y.shape[-1]]
+    def _columns(self, y: jax.Array, length: int) -> jax.Array:
+        """Takes the columns that a run of `length` rows gives, from the product by their whole matrix."""
+        return y if length == y.shape[-1] else y[..., self.numbers.ravel()[:length] % y.shape[-1]]
 
 
 def calibrate(

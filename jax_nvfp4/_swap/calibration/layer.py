@@ -59,6 +59,8 @@ class Layer:
     def matrices(self, index: int, count: int) -> jax.Array:
         """Returns `count` dense matrices from `index` on. They lie in one layer of a stack."""
         stack = self.dense.shape[: self.dense.ndim - self.layout.ndim]
+        if count > 1 and not self.layout.batch:  # The layout counts the experts as the stack's last axis.
+            stack = stack[:-1]
         position, first = divmod(index, self.largest.size // math.prod(stack))
         dense = replicated(
             self.dense[tuple(map(int, np.unravel_index(position, stack)))] if stack else self.dense

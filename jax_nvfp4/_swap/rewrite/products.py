@@ -117,7 +117,7 @@ def multiply(
         rows = [(factor,) for factor in view.repeats if (factor,) not in repeated_columns] + rows
         matrices = _matrices(view, [factor for (factor,) in stack], list(map(size_of, stack)), size_of(n))
         x = rearrange(x, x_labels, [*stack, *rows, view.k_factors], sizes)
-        y = matrices.matmul(x, bias, np.dtype(np.float32) if summed else dtype)
+        y = matrices.matmul(x, bias, np.dtype(np.float32) if summed else dtype, n)
         if view.adapter:
             y = view.adapter.add_to_product(y, x, matrices.numbers, n)
     if summed:

@@ -12,6 +12,7 @@ from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._ops.dequantize import dequantize
 from jax_nvfp4._ops.matmul import matmul
 from jax_nvfp4._ops.ragged_dot import ragged_dot
+from jax_nvfp4._swap.rewrite.factors import Axis
 
 
 class Rows(Protocol):
@@ -20,8 +21,11 @@ class Rows(Protocol):
     Every leaf starts with the same axes, which count the rows. Those with one more axis run along K.
     """
 
-    def matmul(self, x: jax.Array, bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
-        """Multiplies `x [*stack, ..., K]` by rows `[*stack, N]`, and adds `bias [*stack, N]`."""
+    def matmul(self, x: jax.Array, bias: jax.Array | None, dtype: np.dtype, n: Axis) -> jax.Array:
+        """Multiplies `x [*stack, ..., K]` by rows `[*stack, N]`, and adds `bias [*stack, N]`.
+
+        `n` is the factors of N, which may span several matrices.
+        """
 
     def ragged_dot(self, x: jax.Array, group_sizes: jax.Array, dtype: np.dtype) -> jax.Array:
         """Multiplies groups of `x [M, K]` by rows `[G, N]`."""
@@ -39,7 +43,7 @@ class PackedRows:
     quantize_x: Any = dataclasses.field(metadata={"static": True})
     numbers: jax.Array | None = None
 
-    def matmul(self, x: jax.Array, bias: jax.Array | None, dtype: np.dtype) -> jax.Array:
+    def matmul(self, x: jax.Array, bias: jax.Array | None, dtype: np.dtype, n: Axis) -> jax.Array:
         product = functools.partial(matmul, quantize_x=self.quantize_x, preferred_element_type=dtype)
         return over_stack(product, self.array.ndim - 2)(x, self.array.T, bias)
 
