@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from rewriting import normal
@@ -85,6 +86,32 @@ def test_every_expert_and_the_layer_after_them_are_calibrated(case):
         jnp.linalg.norm(nvfp4.accept_packed(fn)(p, unseen) - fn(params, unseen)) for p in (plain, calibrated)
     ]
     assert errors[1] < 0.8 * errors[0]
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("chosen", [[2, 0, 1], [0, 2, 1], [2, 1], [1, 0, 1, 2]], ids=str)
+def test_gathered_groups_are_calibrated_like_the_same_rows_sorted_by_expert(chosen, stacked):
+    chosen, size = np.array(chosen), 30  # The last rows are in no group.
+    order = np.argsort(np.append(chosen.repeat(size), [3] * (128 - size * len(chosen))), stable=True)
+
+    def gathered(w, x):
+        return lax.ragged_dot(x, w[chosen], jnp.full(len(chosen), size))
+
+    def sorted_by_expert(w, x):
+        return lax.ragged_dot(x[order], w, size * np.bincount(chosen, minlength=3))[np.argsort(order)]
+
+    def calibrated(experts):
+        def fn(params, x):
+            w = params["experts"]
+            return (lax.map(lambda w: experts(w, x), w).sum(0) if stacked else experts(w, x)) @ params["next"]
+
+        params = {"experts": normal(*[2] * stacked, 3, D, D), "next": normal(D, D, seed=1)}
+        packed, report = nvfp4.quantize_params(fn, params, calibration=BATCHES)
+        assert [line.method for line in report.swapped] == ["gptq"] * 2
+        return jax.tree.leaves(packed)
+
+    for ours, expected in zip(calibrated(gathered), calibrated(sorted_by_expert), strict=True):
+        assert np.mean(ours == expected) > 0.98
 
 
 def test_batches_are_tuples_of_arguments_and_the_first_is_the_example():

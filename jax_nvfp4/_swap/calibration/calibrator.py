@@ -168,9 +168,10 @@ def _inputs(
             continue
         # The two runs route differently, so an expert's rows have no partners.
         bounds = [0, *itertools.accumulate(np.maximum(ours.group_sizes, 0).tolist())]
-        start, end = bounds[expert], min(bounds[expert + 1], len(z))
-        if end > start:  # Padding to a power of two keeps the number of compilations small.
-            yield _rows(z, start, end, 1 << (end - start - 1).bit_length()), None
+        for group in [expert] if ours.experts is None else np.flatnonzero(np.asarray(ours.experts) == expert):
+            start, end = bounds[group], min(bounds[group + 1], len(z))
+            if end > start:  # Padding to a power of two keeps the number of compilations small.
+                yield _rows(z, start, end, 1 << (end - start - 1).bit_length()), None
 
 
 def _current(layer: Layer, first: int) -> jax.Array:
@@ -180,14 +181,16 @@ def _current(layer: Layer, first: int) -> jax.Array:
 
 
 def _multiply(call: PausedProduct, matrices: jax.Array) -> jax.Array:
-    y = _product(replicated(call.x), matrices, call.group_sizes)
+    y = _product(replicated(call.x), matrices, call.group_sizes, replicated(call.experts))
     spec = jax.typeof(call.x).sharding.spec[:-1]
     return jax.device_put(y, call.x.sharding.update(spec=PartitionSpec(*spec))) if any(spec) else y  # type: ignore[attr-defined]
 
 
 @jax.jit
-def _product(x: jax.Array, matrices: jax.Array, group_sizes: jax.Array | None) -> jax.Array:
-    kernels = matrices.astype(x.dtype).swapaxes(-1, -2)
+def _product(
+    x: jax.Array, matrices: jax.Array, group_sizes: jax.Array | None, experts: jax.Array | None
+) -> jax.Array:
+    kernels = (matrices if experts is None else matrices[experts]).astype(x.dtype).swapaxes(-1, -2)
     return x @ kernels[0] if group_sizes is None else jax.lax.ragged_dot(x, kernels, group_sizes)
 
 

@@ -55,7 +55,8 @@ class _PausingRows:
         return (y if bias is None else y + lax.expand_dims(bias, range(count, y.ndim - 1))).astype(dtype)
 
     def ragged_dot(self, x: jax.Array, group_sizes: jax.Array, dtype: np.dtype) -> jax.Array:
-        y = pause(self.layer, x, self.numbers[0, 0] // self.layer.layout.n, group_sizes)
+        index, count = self.numbers[:, 0] // self.layer.layout.n, self.layer.per_call
+        y = pause(self.layer, x, index.min() // count * count, group_sizes, index % count)
         return self._columns(y, self.numbers.shape[-1]).astype(dtype)
 
     def dequantize(self) -> jax.Array:

@@ -23,12 +23,16 @@ from jax_nvfp4._swap.report import tree_bytes
 
 @dataclasses.dataclass(frozen=True)
 class PausedProduct:
-    """A layer waiting for `x [..., K]` times matrix `index`, or with `group_sizes` the experts from it on."""
+    """A layer waiting for `x [..., K]` times matrix `index`, or with `group_sizes` the experts from it on.
+
+    `experts` says which of those each group takes, counted from `index`. Without it they go in order.
+    """
 
     layer: Any
     x: jax.Array
     index: int
     group_sizes: jax.Array | None = None
+    experts: jax.Array | None = None
 
 
 Run = Generator[PausedProduct, jax.Array, list[Any]]
@@ -36,13 +40,13 @@ Run = Generator[PausedProduct, jax.Array, list[Any]]
 _pause_p = core.Primitive("nvfp4_calibration_pause")
 
 
-def pause(layer: Any, x: jax.Array, index: jax.Array, *group_sizes: jax.Array) -> jax.Array:
-    """Stands for the product. Outside a trace, `layer.multiply_eagerly` computes it at once."""
-    return _pause_p.bind(x, index, *group_sizes, layer=layer)
+def pause(layer: Any, x: jax.Array, index: jax.Array, *groups: jax.Array) -> jax.Array:
+    """Stands for a `PausedProduct`. Outside a trace, `layer.multiply_eagerly` computes it at once."""
+    return _pause_p.bind(x, index, *groups, layer=layer)
 
 
-def _call(x: jax.Array, index: jax.Array, *group_sizes: jax.Array, layer: Any) -> PausedProduct:
-    return PausedProduct(layer, jnp.asarray(x), int(index), *group_sizes)
+def _call(x: jax.Array, index: jax.Array, *groups: jax.Array, layer: Any) -> PausedProduct:
+    return PausedProduct(layer, jnp.asarray(x), int(index), *groups)
 
 
 @_pause_p.def_abstract_eval
