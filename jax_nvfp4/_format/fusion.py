@@ -55,7 +55,7 @@ class RMSNorm:
     Attributes:
         gain: `[K]`, or None for a norm without one.
         epsilon: A Python number.
-        offset: A Python number. It is 1 for models that store their gains less 1, such as Gemma.
+        offset: A Python number, and 0 without a gain. It is 1 where gains are stored less 1, as in Gemma.
     """
 
     gain: Any = None
@@ -64,6 +64,8 @@ class RMSNorm:
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Normalizes `x` in plain JAX, and rounds it to its own dtype."""
+        if self.gain is None and self.offset:
+            raise ValueError("The norm's offset is added to its gain, and it has none.")
         gain = {} if self.gain is None else {"norm_gain": self.gain}
         return before(Fusion(self.epsilon, self.offset), gain | {"x": x})
 

@@ -192,6 +192,11 @@ def test_matmul_refuses(changes, message):
         nvfp4.matmul(**{"x": X, "w": W} | changes)
 
 
+def test_a_norm_refuses_an_offset_without_a_gain_as_matmul_does():
+    with pytest.raises(ValueError, match="it has none"):
+        nvfp4.RMSNorm(offset=1)(X)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
