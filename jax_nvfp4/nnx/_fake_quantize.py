@@ -5,6 +5,7 @@ from typing import Any
 from flax import nnx
 
 from jax_nvfp4._ops.fake_quantize import fake_quantize
+from jax_nvfp4._swap.lora.merging import fake_quantize_merged
 from jax_nvfp4._swap.patterns import Patterns
 from jax_nvfp4._swap.report import LayerReport, nothing_packed
 from jax_nvfp4.nnx._survey import select, survey, widen_selected
@@ -28,6 +29,9 @@ def fake_quantize_model(
             LayerReport.of_skipped(p.path, p.holder, p.reason_to_skip or "") for p in parameters
         )
     for p in chosen:
-        matrices = fake_quantize(p.layout.fold(p.holder[...]), axis=-1, method=method)
-        p.install(nnx.Param(p.layout.unfold(matrices)))
+        if p.base_scales:
+            rounded = fake_quantize_merged(p.holder[...], p.layout, p.base_scales, method)
+        else:
+            rounded = p.layout.unfold(fake_quantize(p.layout.fold(p.holder[...]), axis=-1, method=method))
+        p.install(nnx.Param(rounded))
     return view

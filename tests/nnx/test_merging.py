@@ -114,6 +114,36 @@ def test_a_dense_merge_survives_from_linear():
     assert_same_bits(copy, layer)
 
 
+@pytest.mark.parametrize(("size", "method"), [(0.01, "stochastic"), (1, "mse")])
+def test_fake_quantization_rounds_a_dense_merge_as_a_swap_does(size, method):
+    def loss(layer):
+        kernel = nnx4.fake_quantize_model(layer).kernel[...]
+        return jnp.vdot(kernel, BASE), kernel
+
+    layer, *_ = adapted(lambda _: size * LOW_RANK)
+    nnx4.merge_lora(layer, method=None)
+    gradient, traced = nnx.jit(nnx.grad(loss, has_aux=True))(layer)
+    _, eager = loss(layer)
+    assert nnx4.quantize_model(layer).swapped[0].method == method
+    np.testing.assert_array_equal(eager, values(layer))
+    np.testing.assert_array_equal(traced, values(layer))
+    np.testing.assert_array_equal(gradient["kernel"][...], BASE)
+
+
+def test_fake_quantization_takes_a_merged_stack_whole():
+    model = build(Scanned)
+    nnx4.quantize_model(model)
+    nnx4.add_lora(model, 2, rngs=nnx.Rngs(0))
+    factor = model.layers.up.kernel.lora_b
+    factor[...] = 0.003 * normal(*factor.shape)
+    nnx4.merge_lora(model, method=None)
+    with pytest.raises(ValueError, match="whole stack"):
+        nnx.vmap(lambda layer: nnx4.fake_quantize_model(layer).kernel[...])(model.layers.up)
+    kernel = nnx4.fake_quantize_model(model).layers.up.kernel[...]
+    nnx4.quantize_model(model)
+    np.testing.assert_array_equal(kernel, nvfp4.dequantize(nnx4.get_weight(model.layers.up)).mT)
+
+
 def test_set_weight_leaves_no_trace_of_a_dense_merge():
     layer, *_ = adapted(lambda _: 0.01 * LOW_RANK)
     other = nnx.clone(layer)
@@ -184,3 +214,19 @@ def test_sharding_and_metadata_are_kept(kind, spec):
     assert other.kernel[...].sharding.is_equivalent_to(dense.sharding, 3)
     assert other.kernel.get_metadata() == metadata
     assert distance(other.kernel[...], dense) < 0.15
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_fake_quantization_of_a_sharded_merge(kind):
+    layer = build(lambda rngs: nnx.LinearGeneral(D, (4, 8), param_dtype=jnp.bfloat16, rngs=rngs))
+    layer.kernel.set_value(place(layer.kernel[...], mesh_of(kind), "data", None, "model"))
+    nnx4.quantize_model(layer)
+    nnx4.add_lora(layer, 2, rngs=nnx.Rngs(0))
+    layer.kernel.lora_b[...] += 0.003
+    nnx4.merge_lora(layer, method=None)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        kernel = nnx.jit(lambda layer: nnx4.fake_quantize_model(layer).kernel[...])(layer)
+    assert jax.typeof(kernel) == jax.typeof(layer.kernel[...])
+    assert nnx4.quantize_model(layer).swapped[0].method == "stochastic"
+    expected = np.asarray(nvfp4.dequantize(nnx4.get_weight(layer))).T
+    np.testing.assert_array_equal(kernel, expected.reshape(kernel.shape))

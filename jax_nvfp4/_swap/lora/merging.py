@@ -1,6 +1,7 @@
 """Adds low-rank factors to one packed weight, in 4 bits or as a dense weight."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,12 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from jax_nvfp4._format.array import NVFP4Array, without_swizzle
+from jax_nvfp4._ops.dequantize import dequantize
 from jax_nvfp4._swap.conversion import LEAVES, convert, on_mesh_of, relative_error
 from jax_nvfp4._swap.layout import Layout
 from jax_nvfp4._swap.lora.factors import low_rank_update
 from jax_nvfp4._swap.lora.rounding import add_update, float32_values
+from jax_nvfp4._swap.modes import default_modes
 from jax_nvfp4._swap.placement import Placement, is_concrete
 
 # Pairs of `a [..., K, rank]` and `b [..., rank, N]`.
@@ -66,16 +69,53 @@ def pack_merged(dense: Any, layout: Layout, scale: Any, method: str) -> tuple[NV
 
     Returns `None` if the weight has moved so far since that plain rounding serves it.
     """
-    largest = np.reshape(np.float32(scale) * (6 * 256), layout.folded_shape(dense.shape)[:-2])
-    nearest, error = convert(dense, layout, "mse", largest)
+    nearest, error = _nearest(dense, layout, _per_matrix(scale, dense, layout))
     if error is None or error > _NEAR_THE_GRID:
         return None
-    # `convert` derives the scale again, to within a bit. Layers that share one must agree in every bit.
-    bits = np.asarray(scale, np.float32).view(np.uint32).reshape(*largest.shape, 1)
-    nearest = dataclasses.replace(nearest, scale_bits=nearest.scale_bits * 0 + bits)
     run = on_mesh_of(nearest.codes, _add_residual, _specs(nearest))
     leaves, error = run(nearest, dense, layout=layout, method=method)
     return NVFP4Array(*leaves, dtype=nearest.dtype), float(error)
+
+
+@default_modes()
+def fake_quantize_merged(dense: jax.Array, layout: Layout, scale: Any, method: str) -> jax.Array:
+    """Returns the values of `pack_merged`, or else of plain rounding, with the identity's gradient.
+
+    The choice between the two is made on the device, so `dense` may be traced.
+    """
+    constant = jax.lax.stop_gradient(dense)
+    run = on_mesh_of(dense, _round_merged, jax.typeof(dense).sharding.spec)
+    return run(constant, _per_matrix(scale, dense, layout), layout=layout, method=method) + (dense - constant)
+
+
+def _per_matrix(scale: Any, dense: Any, layout: Layout) -> np.ndarray:
+    shape = layout.folded_shape(dense.shape)[:-2]
+    if np.size(scale) != math.prod(shape):
+        raise ValueError(
+            f"The layer was merged as {np.size(scale)} matrices, and now has {math.prod(shape)}. Quantize "
+            "the whole stack, outside any scan or vmap."
+        )
+    return np.asarray(scale, np.float32).reshape(shape)
+
+
+def _nearest(dense: Any, layout: Layout, scales: Any) -> tuple[NVFP4Array, float | None]:
+    """Rounds to nearest under each matrix's given second-level scale."""
+    nearest, error = convert(dense, layout, "mse", scales * (6 * 256))
+    # `convert` derives the scale again, to within a bit. Layers that share one must agree in every bit.
+    bits = scales.view(np.uint32)[..., None]
+    return dataclasses.replace(nearest, scale_bits=nearest.scale_bits * 0 + bits), error
+
+
+def _round_merged(dense: jax.Array, scales: jax.Array, *, layout: Layout, method: str) -> jax.Array:
+    nearest, _ = _nearest(dense, layout, scales)
+    weight = jax.lax.cond(
+        relative_error(layout.fold(dense), nearest) > _NEAR_THE_GRID,
+        lambda: convert(dense, layout, method)[0],
+        lambda: NVFP4Array(
+            *_add_residual(nearest, dense, layout=layout, method=method)[0], dtype=nearest.dtype
+        ),
+    )
+    return layout.unfold(dequantize(weight))
 
 
 def _specs(weight: NVFP4Array) -> Any:
