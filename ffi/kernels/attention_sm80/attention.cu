@@ -94,12 +94,14 @@ class Mainloop {
   // Attends to the first `count` entries of the cache. `own` is that of the new token, or -1.
   __device__ void run(int heads, int count, int own) {
     const T* query = shared_.token[min(g_, heads - 1)] + first_feature_;
-    for (int first = first_key_, parity = 0; first < count; first += step(), parity ^= 1) {
+    // Where warps exchange scores, all make as many steps as the first. A tile past the end adds nothing.
+    const int end = count + (kHalves == 1 ? 0 : warp_ / kHalves * p_.splits * kTileKeys);
+    for (int first = first_key_, parity = 0; first < end; first += step(), parity ^= 1) {
       const bool has_own = unsigned(own - first) < kTileKeys, has_more = first + step() < count;
       if (has_own) replace(keys_, shared_.token[heads], own - first);
-      const float4 scores = score(query, parity);
+      const float4 scores = score(query);
       if (has_more) load(keys_, p_.keys, first + step());
-      const uint2 weights = soften(scores, count - first);
+      const uint2 weights = soften(kHalves == 1 ? scores : add_other_half(scores, parity), count - first);
 
       if (has_own) replace(values_, shared_.token[heads + 1], own - first);
       if (count - first < kTileKeys) clear_from(count - first);
@@ -170,7 +172,7 @@ class Mainloop {
   }
 
   // Returns head g's scores for keys 2t, 2t + 1, 2t + 8 and 2t + 9.
-  __device__ float4 score(const T* query, int parity) {
+  __device__ float4 score(const T* query) {
     float4 sums[2][2] = {};
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
@@ -182,17 +184,16 @@ class Mainloop {
         mma_sync<T>(sums[h][1], {q.x, q.z, q.y, q.w}, keys_[h][i].z, keys_[h][i].w);
       }
     }
-    const float4 scores = {sums[0][0].x + sums[0][1].z, sums[0][0].y + sums[0][1].w,
-                           sums[1][0].x + sums[1][1].z, sums[1][0].y + sums[1][1].w};
-    if constexpr (kHalves == 1) {
-      return scores;
-    } else {
-      // The two warps exchange their sums where their result will go.
-      float4* halves = reinterpret_cast<float4*>(shared_.of_warps[warp_ / 2][parity]);
-      halves[threadIdx.x % 64] = scores;
-      named_barrier_wait(1 + warp_ / 2, 64);
-      return scores + halves[threadIdx.x % 64 ^ 32];
-    }
+    return {sums[0][0].x + sums[0][1].z, sums[0][0].y + sums[0][1].w, sums[1][0].x + sums[1][1].z,
+            sums[1][0].y + sums[1][1].w};
+  }
+
+  // The two warps exchange their sums where their result will go. The whole block calls this.
+  __device__ float4 add_other_half(float4 scores, int parity) {
+    float4* halves = reinterpret_cast<float4*>(shared_.of_warps[warp_ / 2][parity]);
+    halves[threadIdx.x % 64] = scores;
+    __syncthreads();
+    return scores + halves[threadIdx.x % 64 ^ 32];
   }
 
   // One step of the online softmax, over the tile's first `count` keys. Returns the MMA's B fragment.
