@@ -1,7 +1,7 @@
 """Launches each kind of kernel a few times, with tails, for compute-sanitizer to watch.
 
-The arguments name the parts to run, by default all but `wgmma_tails`. That one is not for initcheck: a
-tail polls flags in scratch memory that nothing has written yet.
+The arguments name the parts to run, by default all but `wgmma_tails` and `sm120`. docs/architecture.md says
+which tools take those two.
 """
 
 import os
@@ -107,13 +107,13 @@ def wgmma_tiles():
         tensor_cores("wgmma", 270, 1280, BF16, choose=each_tile_m)
 
 
-def transposed(m, n, dtype, groups=(), sizes=None, row_scale=None, unaligned=False):
-    """With tiles of one and of two MMAs: unsplit, split, and many for each block."""
+def transposed(m, n, dtype, groups=(), sizes=None, row_scale=None, unaligned=False, by="tile_k"):
+    """For each value of the tiling's field `by`: unsplit, split, and many tiles for each block."""
     dy, w = normal(m, n, dtype=BF16), random_weight(*groups, 320, n)
     w = w if row_scale is None else oracle.weight(w.codes, w.block_scales, row_scale)
     expected = oracle.ragged_dot(dy, dense(w).mT, sizes) if groups else f64(dy) @ dense(w).T
     found = reversed(transposed_tilings(dy, w, sizes))
-    tilings = [*{(t["tile_k"], t["split_n"] > 1, t["clusters"] == 2): t for t in found}.values()]
+    tilings = [*{(t[by], t["split_n"] > 1, t["clusters"] == 2): t for t in found}.values()]
     for tiling, dx in zip(tilings, run_transposed(tilings, dy, w, dtype, sizes), strict=True):
         check(f"transposed {tiling} {m} x {n} {dtype} {sizes}", dx, expected)
     if unaligned:
@@ -127,6 +127,7 @@ def gradients():
     if must_run_here("wgmma"):
         transposed(13, 1160, F32, row_scale=3e-4)
         transposed(270, 392, BF16)
+        transposed(270, 904, BF16, by="tile_m")
         transposed(16, 256, BF16, unaligned=True)
         transposed(40, 136, BF16, (4,), np.int32([3, -1, 30, 1]))
 
@@ -265,5 +266,5 @@ def sm120():
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or [name for name in PARTS if name != "wgmma_tails"]:
+    for name in sys.argv[1:] or [name for name in PARTS if name not in ("wgmma_tails", "sm120")]:
         PARTS[name]()

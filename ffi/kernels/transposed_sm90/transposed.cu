@@ -92,10 +92,7 @@ __device__ __forceinline__ void mainloop(const Parameters& p, Shared shared, uin
   constexpr bool kReadsAhead = kExact && Traits::kTileM <= 128;
   WeightReader<Traits, kExact> weights(warp, threadIdx.x % 32);
   uint32_t held = kNone;  // The stage before, whose last batch may still be running.
-  auto release = [&] {
-    __syncwarp();
-    barrier_arrive(shared.empty(held), (held != kNone) & (threadIdx.x % 32 == 0));
-  };
+  auto release = [&] { barrier_arrive(shared.empty(held), held != kNone); };
   auto read = [&](PipelineState at, int step) {
     weights.read(shared.stages() + at.stage * Traits::kStageBytes, step);
   };
@@ -211,8 +208,8 @@ __global__ void __launch_bounds__(32 * (kConsumers + kProducers), 1)
   const int warp = warp_index();
 
   if (warp < TransposedTiling::kMaxStages && elect_one()) {
-    barrier_init(shared.full(warp), 1 + 32);  // TMA's loads, and each lane that writes scales.
-    barrier_init(shared.empty(warp), kConsumers);
+    barrier_init(shared.full(warp), 1 + 32);            // TMA's loads, and each lane that writes scales.
+    barrier_init(shared.empty(warp), 32 * kConsumers);  // Each lane that reads the stage.
     if (warp == 0) barrier_init(shared.reduced(), 1);
     fence_barrier_init(), fence_async_proxy();
   }
