@@ -31,7 +31,7 @@ ffi::Error run(cudaStream_t stream, int32_t ordinal, Buffer x, Buffer codes, Buf
   NVFP4_RETURN_IF_ERROR(parse_tiling_for("fp8", problem, attributes, device, &tiling));
   NVFP4_RETURN_IF_ERROR(cuda_status("fp8 quantize", launch_fp8_quantize(problem, rows, stream)));
   NVFP4_RETURN_IF_ERROR(cuda_status("fp8", launch_fp8(problem, rows, tiling, stream)));
-  return cuda_status("combine", launch_combine(problem, stream));
+  return cuda_status("the weighted sum", launch_combine(problem, device.capability, stream));
 }
 
 NVFP4_HANDLER(fp8, run,

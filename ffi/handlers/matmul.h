@@ -4,8 +4,8 @@
 //   optional     bias, group_sizes, norm_gain, residual, gather, combine_positions, combine_weights,
 //                and further weights: codes_1, block_scales_1, row_scales_1, bias_1, and the same with _2
 //   attributes   the fields of the tiling, which Python got from the planner; norm_epsilon; norm_offset;
-//   activation results      one for each weight, or one if gated. A combined sum is followed by scratch,
-//   float32 [M, N].
+//                activation
+//   results      one for each weight, or one if gated. A combined sum is followed by float32 scratch [M, N].
 #pragma once
 
 #include "handlers/handler.h"

@@ -44,7 +44,7 @@ ffi::Error run(cudaStream_t stream, int32_t ordinal, Buffer x, Buffer codes, Buf
   NVFP4_RETURN_IF_ERROR(wgmma_can_address(problem, memory)
                             ? cuda_status("wgmma", launch_wgmma(problem, tiling, memory, stream))
                             : fall_back(problem, tiling.split_k, device, stream));
-  return cuda_status("the weighted sum", launch_combine(problem, stream));
+  return cuda_status("the weighted sum", launch_combine(problem, device.capability, stream));
 }
 
 NVFP4_HANDLER(wgmma, run, bind_matmul_operands().Ret<Buffer>().RemainingRets().Attrs(), load_wgmma, load_mma,

@@ -68,17 +68,15 @@ __global__ void __launch_bounds__(kThreads)
 
 cudaError_t load_combine() { return load_listed_kernels(); }
 
-cudaError_t launch_combine(const MatmulProblem& p, cudaStream_t stream) {
+cudaError_t launch_combine(const MatmulProblem& p, int capability, cudaStream_t stream) {
   if (!(p.fusion.forms & kCombine)) return cudaSuccess;
   const Combine& c = p.fusion.combine;
   const bool wide = p.n % 4 == 0 && is_aligned(p.epilogue.y, 16) && c.has_aligned_elements();
   const uint32_t n_blocks = ceil_div(p.n, kThreads * (wide ? 4 : 1));
   if (int64_t{c.tokens} * n_blocks > INT_MAX) return cudaErrorInvalidConfiguration;
   const auto kernel = wide ? preloaded<nvfp4_combine<4>>() : preloaded<nvfp4_combine<1>>();
-  cudaFuncAttributes compiled;  // A GPU may run code for an older one, which does not wait.
-  if (auto status = cudaFuncGetAttributes(&compiled, kernel.function)) return status;
   LaunchShape shape = {dim3(c.tokens * n_blocks), dim3(kThreads)};
-  shape.overlaps_previous = compiled.ptxVersion >= 90;
+  shape.overlaps_previous = capability >= 90;
   return launch(kernel, shape, stream, c, static_cast<const float*>(p.epilogue.y), int(p.m), int(p.n),
                 n_blocks);
 }

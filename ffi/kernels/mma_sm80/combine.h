@@ -10,6 +10,7 @@ namespace nvfp4 {
 cudaError_t load_combine();
 
 // Sums the rows that the product left in its y. Launches nothing unless the problem has kCombine.
-cudaError_t launch_combine(const MatmulProblem& problem, cudaStream_t stream);
+// `capability` is that of the code that the GPU runs, such as 90.
+cudaError_t launch_combine(const MatmulProblem& problem, int capability, cudaStream_t stream);
 
 }  // namespace nvfp4
