@@ -20,6 +20,9 @@ struct OptionalOperand {
 // The values are those of the custom calls' `activation` attribute.
 enum class Activation : int { kNone, kSilu, kGelu, kGeluTanh };
 
+// GELU's tanh form is g * sigmoid(linear g + cubic g^3), which keeps its precision far below zero.
+constexpr float kGeluLinear = 1.59576912f, kGeluCubic = 0.07135482f;
+
 struct Epilogue {
   const float* row_scales;  // [groups, n]: the weight's second-level scales
   OptionalOperand bias;     // [groups, n]
@@ -87,10 +90,9 @@ __device__ __forceinline__ float load_float(const OptionalOperand& operand, int6
   return operand.type == DType::kF16 ? __half2float(__ushort_as_half(bits)) : __uint_as_float(bits << 16);
 }
 
-// GELU's tanh form is gate * sigmoid(2u), which keeps its precision far below zero.
 __device__ __forceinline__ float activate(Activation activation, float gate) {
   if (activation == Activation::kGelu) return 0.5f * gate * erfcf(gate * -0.70710678f);
-  const float z = activation == Activation::kSilu ? gate : gate * fmaf(gate * gate, 0.07135482f, 1.59576912f);
+  const float z = activation == Activation::kSilu ? gate : gate * fmaf(gate * gate, kGeluCubic, kGeluLinear);
   return __fdividef(gate, 1 + __expf(-z));
 }
 

@@ -58,7 +58,7 @@ class InputRow {
 // GELU's tanh form is gate * sigmoid(2u), which keeps its precision far below zero.
 inline float activate(Activation activation, float gate) {
   if (activation == Activation::kGelu) return 0.5f * gate * std::erfc(gate * -0.70710678f);
-  const float z = activation == Activation::kSilu ? gate : gate * (gate * gate * 0.07135482f + 1.59576912f);
+  const float z = activation == Activation::kSilu ? gate : gate * (gate * gate * kGeluCubic + kGeluLinear);
   return gate / (1 + std::exp(-z));
 }
 

@@ -54,10 +54,12 @@ struct XChunk {
                                               uint32_t first_k) {
     const uint32_t lane = lane_index<C>(), lane_k = first_k + lane * kVectorK;
     uint32_t to = buffer + (lane * 16 ^ swizzle(0, lane / kLaneVectors % 4));
+    auto start_of = [&](uint32_t row) { return static_cast<const X*>(p.x) + (uint64_t{row} * p.k + lane_k); };
+    const X* from = start_of(tile.begin);
 #pragma unroll(C::kAligned&& kFragments > 1 ? 4 : 1)
-    for (int m = 0; m < tile.size; ++m, to = (to ^ swizzle(1, 0)) + kRowBytes) {
+    for (int m = 0; m < tile.size; ++m, from += p.k, to = (to ^ swizzle(1, 0)) + kRowBytes) {
       const uint32_t row = C::kGathers ? __shfl_sync(~0u, lane_row, m) : tile.begin + m;
-      const X* const from = static_cast<const X*>(p.x) + (uint64_t{row} * p.k + lane_k);
+      if (C::kGathers) from = start_of(row);
 #pragma unroll
       for (int i = 0; i < kTerms; ++i) {
         const uint32_t step = i * 32 * kVectorK;

@@ -65,6 +65,10 @@ __device__ __forceinline__ void barrier_arrive(uint32_t barrier, bool active) {
       "r"(uint32_t{active}) : "memory");
 }
 
+__device__ __forceinline__ void barrier_arrive_many(uint32_t barrier, uint32_t arrivals) {
+  NVFP4_SM90_ASM("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
 // Arrives, and makes the phase wait for this many bytes too.
 __device__ __forceinline__ void barrier_expect(uint32_t barrier, uint32_t bytes) {
   NVFP4_SM90_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier),

@@ -8,10 +8,6 @@
 
 namespace nvfp4::wgmma {
 
-__device__ __forceinline__ void barrier_arrive_many(uint32_t barrier, uint32_t arrivals) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
-}
-
 // Adjacent strips of a tile, which come as one box from each weight.
 struct Box {
   uint32_t maps, column, strips;
@@ -66,76 +62,106 @@ __device__ __forceinline__ void gather_rows(const Parameters& p, const Tile& til
   }
 }
 
-// Issues the loads of the empty stage that is `part` of the tile's chunk number `step`. A whole warp calls
-// this.
+// Issues the loads of a tile's stages. The smallest tiles use a stage in a third of a microsecond, about as
+// long as one warp takes over `load`. So what the stages share is worked out once.
 template <class Traits>
-__device__ __forceinline__ void load_stage(const Parameters& p, const TensorMaps& maps, uint32_t buffers,
-                                           PipelineState state, const Tile& tile, uint32_t step, int part) {
-  uint32_t chunk = tile.first_chunk(p) + step;
-  if (chunk >= p.chunks) chunk -= p.chunks;
-  const bool has_second = Traits::kStrips > 1 && tile.own && tile.shared && step < tile.shared_chunks(p);
-  const Box first = Box::first(p, tile), second = Box::second(p, tile);
-  const uint32_t strips = Traits::kStrips == 1 ? 1 : first.strips + (has_second ? second.strips : 0);
-  const uint32_t barriers = stage_barriers(buffers, state.stage), full = barriers + kFull;
-  const uint32_t x = buffers + state.stage * Traits::kStageBytes;
-  const uint32_t line = (chunk * Traits::kChunkStages + part) * Traits::kStageLines;
-  const uint32_t codes = buffers + p.weight_buffers + state.chunk_slot * Traits::kChunkBytes;
-  const uint32_t scales = codes + Traits::kCodeBytes;
-  const bool copies_scales = part == 0 && !p.scales_by_tma;
+class TileLoader {
+ public:
+  __device__ TileLoader(const Parameters& p, const TensorMaps& maps, uint32_t buffers, const Tile& tile)
+      : p_(p),
+        maps_(maps),
+        tile_(tile),
+        buffers_(buffers),
+        first_(Box::first(p, tile)),
+        first_chunk_(tile.first_chunk(p)),
+        second_steps_(Traits::kStrips > 1 && tile.own && tile.shared ? tile.shared_chunks(p) : 0) {}
 
-  auto load_box = [&](Box box) {
-    const TensorMaps::Weight* from = maps.weights + from_here(box.maps);
-    const uint32_t columns = box.strips * p.strip_columns;
-#pragma unroll 1
-    for (uint32_t row = from_here(box.row); row < box.row + box.strips * kStripRows; row += columns, ++from) {
-      tma_load(codes + row * kChunkCodeBytes, from->codes, chunk * kChunkCodeBytes, box.column, tile.m.group,
-               full);
-      if (copies_scales) continue;
-      tma_load(scales + row * kChunkScaleBytes, from->block_scales, chunk * kChunkScaleBytes, box.column,
-               tile.m.group, full);
+  // Fills the empty stage that is `part` of the tile's chunk number `step`. A whole warp calls this.
+  __device__ __forceinline__ void load(PipelineState state, uint32_t step, int part) const {
+    const Parameters& p = p_;
+    uint32_t chunk = first_chunk_ + step;
+    if (Traits::kStrips > 1 && chunk >= p.chunks) chunk -= p.chunks;
+    const bool has_second = step < second_steps_;
+    const uint32_t strips = Traits::kStrips == 1 ? 1 : first_.strips + (has_second ? tile_.shared : 0);
+    const uint32_t barriers = stage_barriers(buffers_, state.stage), full = barriers + kFull;
+    const uint32_t x = buffers_ + state.stage * Traits::kStageBytes;
+    const uint32_t line = (chunk * Traits::kChunkStages + part) * Traits::kStageLines;
+    const uint32_t codes = buffers_ + p.weight_buffers + state.chunk_slot * Traits::kChunkBytes;
+    const uint32_t scales = codes + Traits::kCodeBytes;
+    const bool copies_scales = part == 0 && !p.scales_by_tma;
+
+    // Large tiles have time for a loop, and no registers for what an unrolled one would work out in advance.
+    constexpr bool kUnrolls = Traits::kChunkStages == 1 && (Traits::kStrips == 1 || Traits::kReordersX);
+    auto load_box = [&](Box box) {
+      if (!kUnrolls) box.maps = from_here(box.maps), box.row = from_here(box.row);
+#pragma unroll(kUnrolls ? 2 : 1)
+      for (uint32_t up = 0; up < 2; ++up, box.row += box.strips * (kStripRows / 2)) {
+        const TensorMaps::Weight& from = maps_.weights[box.maps + up];
+        tma_load(codes + box.row * kChunkCodeBytes, from.codes, chunk * kChunkCodeBytes, box.column,
+                 tile_.m.group, full);
+        if (!copies_scales) {
+          tma_load(scales + box.row * kChunkScaleBytes, from.block_scales, chunk * kChunkScaleBytes,
+                   box.column, tile_.m.group, full);
+        }
+        if (!(p.forms & kGated)) break;
+      }
+    };
+    if (elect_one()) {
+      if (part == 0) load_box(first_);
+      if (!gathers<Traits>(p)) tma_load(x, maps_.x, 0, tile_.m.begin * p.terms, line, full);
+      if (part == 0 && has_second) load_box(Box::second(p, tile_));
     }
-  };
-  if (elect_one()) {
-    if (part == 0) load_box(first);
-    if (!gathers<Traits>(p)) tma_load(x, maps.x, 0, tile.m.begin * p.terms, line, full);
-    if (part == 0 && has_second) load_box(second);
-  }
-  if (__builtin_expect(copies_scales || gathers<Traits>(p), false)) {
+    __syncwarp();
+    if (__builtin_expect(copies_scales || gathers<Traits>(p), false)) {
 #pragma unroll 1
-    for (int i = 0; i < copies_scales * (1 + has_second); ++i)
-      copy_scales(p, tile, i ? second : first, chunk, scales);
-    if (gathers<Traits>(p)) gather_rows<Traits>(p, tile, line, x);
-    barrier_await_copies(full);
+      for (int i = 0; i < copies_scales * (1 + has_second); ++i)
+        copy_scales(p, tile_, i ? Box::second(p, tile_) : first_, chunk, scales);
+      if (gathers<Traits>(p)) gather_rows<Traits>(p, tile_, line, x);
+      barrier_await_copies(full);
+      __syncwarp();
+    }
+
+    if (elect_one()) {
+      // The phase cannot end before this arrival, so the bytes may be announced after they were asked for.
+      const uint32_t row_bytes = part ? 0 : copies_scales ? kChunkCodeBytes : kChunkRowBytes;
+      barrier_expect(full, strips * kStripRows * row_bytes + (gathers<Traits>(p) ? 0 : Traits::kStageBytes));
+      if (strips < Traits::kStrips)  // On behalf of the warpgroups that have no strip.
+        barrier_arrive_many(barriers + kEmpty, (Traits::kStrips - strips) * 4 * releasing_lanes(p));
+    }
     __syncwarp();
   }
 
-  // The phase cannot end before this arrival, so the bytes may be announced after they were asked for.
-  if (!elect_one()) return;
-  const uint32_t row_bytes = part ? 0 : copies_scales ? kChunkCodeBytes : kChunkRowBytes;
-  barrier_expect(full, strips * kStripRows * row_bytes + (gathers<Traits>(p) ? 0 : Traits::kStageBytes));
-  if (strips < Traits::kStrips)  // On behalf of the warpgroups that have no strip.
-    barrier_arrive_many(barriers + kEmpty, (Traits::kStrips - strips) * 4 * releasing_lanes(p));
-}
+ private:
+  const Parameters& p_;
+  const TensorMaps& maps_;
+  const Tile tile_;
+  const uint32_t buffers_;
+  const Box first_;
+  const uint32_t first_chunk_, second_steps_;
+};
 
 // Issues the loads of all stages but the first. While the pipeline first fills, only a few stages are in
 // flight: they complete in any order, and the later ones would delay those that are needed first.
 template <class Traits>
 __device__ __forceinline__ void produce(const Parameters& p, const TensorMaps& maps,
                                         const Scheduler<Traits>& scheduler, uint32_t buffers) {
-  constexpr uint32_t kWindow = Traits::kChunkStages * Traits::kKWarpgroups + 1;
+  constexpr uint32_t kWindow = std::max(Traits::kChunkStages + 1, Traits::kKWarpgroups);
   PipelineState state;
-  bool filling = true;
+  uint32_t issued = 0;
   scheduler.for_each_tile([&](const Tile& tile) {
+    const TileLoader<Traits> loader(p, maps, buffers, tile);
+    const uint32_t steps = tile.chunks(p);
 #pragma unroll 1
-    for (uint32_t step = 0; step < tile.chunks(p); ++step, state.next_chunk(p)) {
+    for (uint32_t step = 0; step < steps; ++step, state.next_chunk(p)) {
 #pragma unroll 1
-      for (int part = 0; part < Traits::kChunkStages; ++part, state.next_stage(p), filling &= !state.parity) {
-        if (!filling) {
+      for (int part = 0; part < Traits::kChunkStages; ++part, state.next_stage(p), ++issued) {
+        if (__builtin_expect(issued < p.stages, false)) {
+          if (!issued) continue;
+          if (issued >= kWindow) barrier_wait(stage_barriers(buffers, issued - kWindow) + kFull, 0);
+        } else {
           barrier_wait(stage_barriers(buffers, state.stage) + kEmpty, state.parity ^ 1);
-        } else if (state.stage >= kWindow) {
-          barrier_wait(stage_barriers(buffers, state.stage - kWindow) + kFull, 0);
         }
-        if (!filling || state.stage) load_stage<Traits>(p, maps, buffers, state, tile, step, part);
+        loader.load(state, step, part);
       }
     }
   });

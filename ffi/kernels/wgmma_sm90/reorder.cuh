@@ -49,7 +49,8 @@ __device__ __forceinline__ void reorder(const Parameters& p, const Scheduler<Tra
       barrier_arrive(barriers + kReordered, lane < reordering_lanes<Traits>(p));
     }
   });
-  if (in_cluster<Traits>(p)) named_barrier_arrive(kMainloopDone, Traits::kPipelineReaders);
+  if (in_cluster<Traits>(p) && !has_receive_buffer<Traits>(p))
+    named_barrier_arrive(kMainloopDone, Traits::kPipelineReaders);
 }
 
 }  // namespace nvfp4::wgmma

@@ -20,6 +20,9 @@ __device__ __forceinline__ uint32_t from_here(uint32_t value) {
   return value;
 }
 
+// Keeps a value that the whole warp shares in a uniform register, or ptxas would derive it again in loops.
+__device__ __forceinline__ uint32_t in_register(uint32_t value) { return __shfl_sync(~0u, value, 0); }
+
 // Number 0 is that of __syncthreads.
 enum NamedBarrier { kMainloopDone = 1, kPartialsStored };
 
@@ -34,6 +37,7 @@ enum class Stores : uint8_t {
 enum class Unrolled : uint8_t { kWords, kWordsWithResidual, kGatedWords, kFloatPairs, kNone };
 
 // Each 64 bytes of these cost the first thread that reads them a cache miss, so they are in the order of use.
+// The producer's are whole words, since narrower ones would be unpacked into its few registers.
 struct Parameters {
   uint32_t n_tiles, dense_m_tiles;       // n_tiles leaves out the tail's.
   uint32_t tail_tiles;                   // Over all of M.
@@ -42,21 +46,22 @@ struct Parameters {
   uint32_t weight_buffers;               // Offset from the buffers of x.
   uint32_t stages, chunk_slots;
   uint32_t m;
-  uint16_t tile_rows;        // A tile has tile_m / terms rows of y.
-  uint16_t rank_reciprocal;  // 2^15 / ranks, rounded up.
-  uint8_t extra_chunks;      // The ranks that have one more than chunks_each.
-  uint8_t terms;             // Rows of x for each row of y: 2 for float32.
-  uint8_t split_k, ranks, tail_own, tail_shared, peer_batches;
-  uint8_t strip_columns;  // Of y: 64, or 32 where a strip is half gate and half up.
-  uint8_t forms;
-  bool scales_by_tma;  // TMA needs each row of scales to be 16-byte aligned.
-  bool two_rows;       // Whether a fragment leaves a lane two rows of y.
+  uint32_t tile_rows;        // A tile has tile_m / terms rows of y.
+  uint32_t rank_reciprocal;  // 2^15 / ranks, rounded up.
+  uint32_t extra_chunks;     // The ranks that have one more than chunks_each.
+  uint32_t terms;            // Rows of x for each row of y: 2 for float32.
+  uint32_t split_k, ranks, tail_own, tail_shared, peer_batches;
+  uint32_t strip_columns;  // Of y: 64, or 32 where a strip is half gate and half up.
+  uint32_t forms;
+  uint32_t scales_by_tma;  // TMA needs each row of scales to be 16-byte aligned.
+  bool two_rows;           // Whether a fragment leaves a lane two rows of y.
   Stores stores;
   Unrolled unrolled;
   uint8_t prefetched_maps[kMaxWeights];  // Those that blocks use first.
   uint64_t x_layout;  // Were it a constant, ptxas would spend two more instructions on it for each MMA.
   uint8_t* scratch;
-  uint64_t raised;  // The value of a raised flag.
+  uint64_t raised;    // The value of a raised flag.
+  uint32_t received;  // The offset of the partial sums from the buffers of x, or 0 if they reuse those.
   uint32_t block_scratch_bytes, group_table;
   float gate_linear, gate_cubic;  // An activation is g / (1 + 2^(linear g + cubic g^3)).
   MatmulProblem problem;
@@ -92,13 +97,15 @@ struct TileTraits {
 
   // The producer's warpgroup gives most of its registers to the consumers.
   static constexpr int kLaunchRegisters = 512 / (kConsumers + 1) / 8 * 8;
-  static constexpr int kProducerRegisters = kReordersX || (kGrouped && kConsumers > 2) ? 56
-                                            : kConsumers == 2                          ? 40
-                                                                                       : 32;
+  static constexpr int kProducerRegisters = kReordersX || kGrouped ? 56 : kConsumers == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters =
       (kLaunchRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers / 8 * 8;
 
   static constexpr int kSpareRegisters = kConsumerRegisters - kAccumulators;
+
+  // Whether the epilogue's addresses and first loads come before the main loop, while the first weights are
+  // still on their way. In a small product, all that follows the main loop adds to its time.
+  static constexpr bool kPreparesStore = !kGrouped && kM <= 64 && kSpareRegisters >= 88;
 
   static constexpr int kFragmentBatch = kTiling.fragment_batch();
 
@@ -124,6 +131,11 @@ __device__ __forceinline__ bool in_cluster(const Parameters& p) {
   return Traits::kKWarpgroups > 1 || (!Traits::kGrouped && p.split_k > 1);
 }
 
+template <class Traits>
+__device__ __forceinline__ bool has_receive_buffer(const Parameters& p) {
+  return !Traits::kGrouped && Traits::kChunkStages == 1 && p.received;
+}
+
 // i / ranks, for i below 2^12.
 __device__ __forceinline__ uint32_t divide_by_ranks(const Parameters& p, uint32_t i) {
   return i * p.rank_reciprocal >> 15;
@@ -140,7 +152,7 @@ struct alignas(16) Tile {
   uint32_t tail_index;
 
   __device__ uint32_t first_chunk(const Parameters& p) const {
-    return rank * p.chunks_each + min(rank, uint32_t{p.extra_chunks});
+    return rank * p.chunks_each + min(rank, p.extra_chunks);
   }
   __device__ uint32_t shared_chunks(const Parameters& p) const {
     return p.chunks_each + (rank < p.extra_chunks);
@@ -172,8 +184,7 @@ class Scheduler {
     const uint32_t m_tile =
         kHasTail && index >= whole_tiles() ? place_in_tail(index - whole_tiles(), tile) : place(index, tile);
     const uint32_t begin = m_tile * p_.tile_rows;
-    tile.m = Traits::kGrouped ? groups_[m_tile]
-                              : MTile{0, int(begin), int(min(uint32_t{p_.tile_rows}, p_.m - begin))};
+    tile.m = Traits::kGrouped ? groups_[m_tile] : MTile{0, int(begin), int(min(p_.tile_rows, p_.m - begin))};
     return tile;
   }
 
@@ -225,8 +236,8 @@ class Scheduler {
 };
 
 // Shared memory holds the kept tiles and the barriers, the stages of x, the slots for chunks of weights, and
-// the table of groups. `buffers` is the address of the second. A stage's barriers lie at these offsets from
-// its first.
+// the receive buffer or the table of groups. `buffers` is the address of the second. A stage's barriers lie
+// at these offsets from its first.
 constexpr uint32_t kFull = 0, kEmpty = 8, kReordered = 16;
 
 __device__ __forceinline__ uint32_t stage_barriers(uint32_t buffers, uint32_t stage) {
@@ -234,7 +245,7 @@ __device__ __forceinline__ uint32_t stage_barriers(uint32_t buffers, uint32_t st
 }
 
 __device__ __forceinline__ uint32_t reduction_barrier(uint32_t buffers) {
-  return stage_barriers(buffers, 0) + 24;
+  return stage_barriers(buffers, WgmmaTiling::kMaxStages);
 }
 
 // Each consumer warp keeps its tile here during the main loop, which has no registers for it.

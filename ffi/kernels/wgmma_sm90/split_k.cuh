@@ -40,20 +40,28 @@ class ReduceScatter {
   __device__ uint32_t first_batch() const { return min(peer_ * p_.peer_batches, batches_); }
   __device__ uint32_t end_batch() const { return min((peer_ + 1) * p_.peer_batches, batches_); }
 
-  // This reuses the pipeline's buffers.
+  // Announces the bytes that it will receive, and waits until every block of the cluster can take them.
+  __device__ __forceinline__ void meet_cluster(uint32_t buffers) const {
+    const uint32_t bytes = (p_.ranks - 1) * kKWarpgroups * (end_batch() - first_batch()) * kBatchBytes;
+    if (elect_one()) barrier_expect(reduction_barrier(buffers), bytes);
+    cluster_wait();
+  }
+
+  // Blocks that have a receive buffer have met before their main loop.
   __device__ __forceinline__ void send_in_cluster(uint32_t buffers,
                                                   const float (&accumulators)[Traits::kAccumulators]) const {
     const uint32_t barrier = reduction_barrier(buffers);
-    named_barrier_wait(kMainloopDone, Traits::kPipelineReaders);
-    cluster_arrive();
-    if (elect_one())
-      barrier_expect(barrier, (p_.ranks - 1) * kKWarpgroups * (end_batch() - first_batch()) * kBatchBytes);
-    cluster_wait();
+    if (!has_receive_buffer<Traits>(p_)) {
+      named_barrier_wait(kMainloopDone, Traits::kPipelineReaders);
+      cluster_arrive();
+      meet_cluster(buffers);
+    }
     send(accumulators, [&](uint32_t rank, uint32_t offset, int i, float4 v) {
       if (rank == rank_) {
-        shared_at<float4>(buffers + offset + i * kFragmentBytes) = v;
+        shared_at<float4>(received(buffers) + offset + i * kFragmentBytes) = v;
       } else {
-        store_async(map_to_rank(buffers + offset, rank) + i * kFragmentBytes, v, map_to_rank(barrier, rank));
+        store_async(map_to_rank(received(buffers) + offset, rank) + i * kFragmentBytes, v,
+                    map_to_rank(barrier, rank));
       }
     });
   }
@@ -101,7 +109,7 @@ class ReduceScatter {
         for (int i = 0; i < kBatch; ++i) {
           parts[s][i] =
               kInCluster
-                  ? shared_at<float4>(buffers + offset + i * kFragmentBytes)
+                  ? shared_at<float4>(received(buffers) + offset + i * kFragmentBytes)
                   : __ldcg(reinterpret_cast<const float4*>(partials(rank_) + offset + i * kFragmentBytes));
         }
       }
@@ -119,7 +127,7 @@ class ReduceScatter {
   // The same for its fragment number i, in a cluster of two, and still in the operands' unit.
   __device__ __forceinline__ float4 sum_in_pair(uint32_t buffers, int i) const {
     constexpr int kSenderBytes = kPairBatches * kBatchBytes;
-    const uint32_t first = buffers + warp_ * 2 * kKWarpgroups * kSenderBytes +
+    const uint32_t first = received(buffers) + warp_ * 2 * kKWarpgroups * kSenderBytes +
                            threadIdx.x % 32 * sizeof(float4) + i * kFragmentBytes;
     float4 sum = shared_at<float4>(first);
 #pragma unroll
@@ -129,6 +137,9 @@ class ReduceScatter {
   }
 
  private:
+  __device__ uint32_t received(uint32_t buffers) const {
+    return buffers + (has_receive_buffer<Traits>(p_) ? p_.received : 0);
+  }
   __device__ uint32_t peers() const { return p_.ranks * kKWarpgroups; }
 
   __device__ uint32_t offset_of(uint32_t warp, uint32_t sender) const {

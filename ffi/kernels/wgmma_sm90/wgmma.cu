@@ -95,15 +95,15 @@ __device__ __forceinline__ uint32_t mainloop(const Parameters& p, uint32_t buffe
   return held;
 }
 
-// Reduces a warp's accumulators with those of its peers, and stores its part of y.
-template <class Traits>
-__device__ __forceinline__ void reduce_and_store(const Parameters& p, const Tile& tile, LaneColumns columns,
-                                                 uint32_t buffers, uint32_t warp,
+// Reduces a warp's accumulators with those of its peers, and stores its part of y. A TileStore that is not
+// prepared yet is made while the partial sums travel.
+template <class Traits, class MakeStore>
+__device__ __forceinline__ void reduce_and_store(const Parameters& p, const ReduceScatter<Traits>& scatter,
+                                                 uint32_t buffers, MakeStore make_store,
                                                  const float (&accumulators)[Traits::kAccumulators]) {
   const bool clustered = in_cluster<Traits>(p);
-  const ReduceScatter<Traits> scatter(p, tile, warp);
   clustered ? scatter.send_in_cluster(buffers, accumulators) : scatter.send_in_scratch(accumulators);
-  TileStore<Traits> tile_store(p, tile, columns, scatter.first_batch());
+  TileStore<Traits> tile_store = make_store();
   clustered ? scatter.wait_in_cluster(buffers) : scatter.wait_in_scratch();
   if (p.split_k == 2 && tile_store.has_unrolled_words()) {
     constexpr int kBatches = ReduceScatter<Traits>::kPairBatches;
@@ -131,11 +131,10 @@ __device__ __forceinline__ void consume(const Parameters& p, const Scheduler<Tra
     // Only a tile of the tail leaves a warpgroup out, or stops it early, and none comes after that.
     if (slot >= tile.own + tile.shared) return;
     const bool splits = kInterleaves || slot >= tile.own;
-    __syncwarp();
-    if (elect_one()) kept_tile(buffers, warp) = tile;
     if (splits && !in_cluster<Traits>(p)) ReduceScatter<Traits>(p, tile, warp).prefetch_flags();
+    if (has_receive_buffer<Traits>(p)) ReduceScatter<Traits>(p, tile, warp).meet_cluster(buffers);
     const LaneColumns columns(p, tile, slot, warp);
-    prefetch_epilogue(p, tile, columns);
+    if (!Traits::kPreparesStore) prefetch_epilogue(p, tile, columns);
     if (p.forms & kResidual) {
       // That of a large tile would delay the first stage.
       if (Traits::kFragments >= 16) barrier_wait(stage_barriers(buffers, state.stage) + kFull, state.parity);
@@ -143,20 +142,39 @@ __device__ __forceinline__ void consume(const Parameters& p, const Scheduler<Tra
     }
 
     float accumulators[Traits::kAccumulators] = {};
-    const uint32_t chunks =
-        splits ? ceil_div(tile.shared_chunks(p) - k_warpgroup, Traits::kKWarpgroups) : p.chunks;
-    fence_accumulators(accumulators);
-    const uint32_t held =
-        mainloop<Traits>(p, buffers, lane_row(p, tile, slot, warp), chunks, state, accumulators);
-    __syncwarp();
-    const Tile kept = kept_tile(buffers, warp);
-    wgmma_wait<0>();
-    fence_accumulators(accumulators);
-    if (!kInterleaves) release(p, buffers, held);
-    const LaneColumns kept_columns(p, kept, slot, from_here(warp));
-    if (kInterleaves || (!Traits::kGrouped && slot >= kept.own))  // Such a tile is a block's last.
-      return reduce_and_store<Traits>(p, kept, kept_columns, buffers, from_here(warp), accumulators);
-    TileStore<Traits>(p, kept, kept_columns, 0).store(accumulators);
+    auto multiply = [&] {
+      const uint32_t chunks =
+          splits ? ceil_div(tile.shared_chunks(p) - k_warpgroup, Traits::kKWarpgroups) : p.chunks;
+      fence_accumulators(accumulators);
+      return mainloop<Traits>(p, buffers, lane_row(p, tile, slot, warp), chunks, state, accumulators);
+    };
+    auto drain = [&](uint32_t held) {
+      wgmma_wait<0>();
+      fence_accumulators(accumulators);
+      if (!kInterleaves) release(p, buffers, held);
+    };
+    // A tile whose K is split is a block's last.
+    if constexpr (Traits::kPreparesStore) {
+      const ReduceScatter<Traits> scatter(p, tile, warp);
+      TileStore<Traits> store(p, tile, columns, splits ? scatter.first_batch() : 0);
+      drain(multiply());
+      if (splits) return reduce_and_store(p, scatter, buffers, [&] { return store; }, accumulators);
+      store.store(accumulators);
+    } else {
+      __syncwarp();
+      if (elect_one()) kept_tile(buffers, warp) = tile;
+      const uint32_t held = multiply();
+      __syncwarp();
+      const Tile kept = kept_tile(buffers, warp);
+      drain(held);
+      const LaneColumns kept_columns(p, kept, slot, from_here(warp));
+      if (kInterleaves || (!Traits::kGrouped && slot >= kept.own)) {
+        const ReduceScatter<Traits> scatter(p, kept, from_here(warp));
+        auto make_store = [&] { return TileStore<Traits>(p, kept, kept_columns, scatter.first_batch()); };
+        return reduce_and_store(p, scatter, buffers, make_store, accumulators);
+      }
+      TileStore<Traits>(p, kept, kept_columns, 0).store(accumulators);
+    }
   }
 }
 
@@ -174,10 +192,9 @@ __device__ __forceinline__ void set_up(const Parameters& p, const TensorMaps& ma
     if (warp == 0) barrier_init(reduction_barrier(buffers), Traits::kConsumerWarps);
     fence_barrier_init(), fence_async_proxy();
   } else if (const int i = warp - WgmmaTiling::kMaxStages; i < kMaxWeights) {
+    if (i == kMaxWeights - 1) prefetch_tensor_map(maps.x);
     const TensorMaps::Weight& weight = maps.weights[p.prefetched_maps[i]];
     prefetch_tensor_map(weight.codes), prefetch_tensor_map(weight.block_scales);
-  } else if (i == kMaxWeights) {
-    prefetch_tensor_map(maps.x);
   }
 }
 
@@ -195,19 +212,21 @@ __global__ void __launch_bounds__(TileTraits<T, kTileM, kTileN, kGrouped>::kThre
   if (!kGrouped) __syncthreads();  // The table of groups has its own.
 
   // This is half a microsecond sooner than the producer could.
-  if (warp == 0) load_stage<Traits>(p, maps, buffers, PipelineState{}, scheduler[blockIdx.y], 0, 0);
+  if (warp == 0) TileLoader<Traits>(p, maps, buffers, scheduler[blockIdx.y]).load({}, 0, 0);
+  if (has_receive_buffer<Traits>(p)) cluster_arrive();
 
   if (warp >= Traits::kConsumerWarps) {
     decrease_registers<Traits::kProducerRegisters>();
     if (warp == Traits::kConsumerWarps) {
-      produce<Traits>(p, maps, scheduler, buffers);
+      produce<Traits>(p, maps, scheduler, Traits::kChunkStages == 1 ? in_register(buffers) : buffers);
     } else if constexpr (Traits::kReordersX) {
       reorder<Traits>(p, scheduler, buffers, warp - Traits::kConsumerWarps - 1);
     }
   } else {
     __syncwarp();
     increase_registers<Traits::kConsumerRegisters>();
-    consume<Traits>(p, scheduler, buffers, __shfl_sync(~0u, from_here(threadIdx.x) / 32, 0));
+    consume<Traits>(p, scheduler, Traits::kPreparesStore ? in_register(buffers) : buffers,
+                    in_register(from_here(threadIdx.x) / 32));
   }
 }
 
@@ -287,6 +306,7 @@ Parameters parameters_for(const MatmulProblem& problem, const WgmmaTiling& tilin
   p.stages = stages;
   p.chunk_slots = tiling.chunk_slots(stages);
   p.weight_buffers = stages * tiling.x_stage_bytes();
+  p.received = tiling.has_receive_buffer() ? tiling.pipeline_bytes(stages) : 0;
   p.group_table = tiling.shared_bytes(stages, 0);
   p.m = problem.m;
   p.scales_by_tma =
@@ -298,8 +318,8 @@ Parameters parameters_for(const MatmulProblem& problem, const WgmmaTiling& tilin
   for (int i = 0; i < kMaxWeights; ++i) p.prefetched_maps[i] = first_maps + std::min(i, f.weight_count - 1);
   if (p.tail_shared) p.prefetched_maps[2] = kSharedMaps;
   constexpr float kLog2E = 1.44269504f;
-  p.gate_linear = -kLog2E * (f.activation == Activation::kSilu ? 1 : 1.59576912f);
-  p.gate_cubic = -kLog2E * (f.activation == Activation::kSilu ? 0 : 0.07135482f);
+  p.gate_linear = -kLog2E * (f.activation == Activation::kSilu ? 1 : kGeluLinear);
+  p.gate_cubic = -kLog2E * (f.activation == Activation::kSilu ? 0 : kGeluCubic);
   return p;
 }
 

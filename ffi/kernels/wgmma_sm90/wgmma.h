@@ -32,10 +32,10 @@ struct WgmmaTiling {
   static constexpr int kLineBytes = 128;  // A row of a swizzled TMA box: 64 values of x, or a chunk of codes.
   static constexpr int kSharedLimit = 232448;
   static constexpr int kAlignment = 1024;  // Of a tile under TMA's 128-byte swizzle.
-  static constexpr int kMaxStages = 8;
+  static constexpr int kMaxStages = 9;
   static constexpr int kMaxSplitK = 8;
-  static constexpr int kStageBarrierBytes = 32;
-  static constexpr int kBarrierBytes = kMaxStages * kStageBarrierBytes;
+  static constexpr int kStageBarrierBytes = 24;
+  static constexpr int kBarrierBytes = kMaxStages * kStageBarrierBytes + 8;  // The last is split-K's.
   static constexpr int kStripRows = 64;
   static constexpr int kFragmentBytes = 512;  // A warp's accumulators for eight m.
   static constexpr int kFlagBytes = 1024;     // Of a block: 64 bits for each warp and each sender.
@@ -75,7 +75,8 @@ struct WgmmaTiling {
     return stages * x_stage_bytes() + chunk_slots(stages) * chunk_bytes();
   }
   constexpr int shared_bytes(int stages, int groups) const {  // The barriers come first.
-    return kAlignment + pipeline_bytes(stages) + group_table_bytes(groups);
+    return kAlignment + pipeline_bytes(stages) + (has_receive_buffer() ? partial_bytes() : 0) +
+           group_table_bytes(groups);
   }
   constexpr int stages(int groups) const {
     int count = kMaxStages;
@@ -89,16 +90,26 @@ struct WgmmaTiling {
   constexpr int ranks() const { return split_k * tail_split; }
 
   // The epilogue takes this many fragments at a time.
-  constexpr int fragment_batch() const { return tile_n == 64 ? 1 : tile_m >= 192 && tile_n == 128 ? 4 : 2; }
+  constexpr int fragment_batch() const {
+    return tile_n == 64 || tile_m <= 32 ? 1 : tile_m >= 192 && tile_n == 128 ? 4 : 2;
+  }
 
   // The warps that split K for the same n are peers. Each finishes this many batches.
   constexpr int peers() const { return ranks() * k_warpgroups(); }
   constexpr int peer_batches() const { return ceil_div(tile_m / 8 / fragment_batch(), peers()); }
 
-  // The partial sums that a block receives. In a cluster they reuse the pipeline's buffers.
+  // The partial sums that a block receives.
   constexpr int partial_bytes() const {
     const int warps = 4 * (split_k > 1 ? consumers() : tail_shared);
     return warps * peers() * peer_batches() * fragment_batch() * kFragmentBytes;
+  }
+
+  // In a cluster they get shared memory of their own, if that leaves the pipeline enough. Otherwise they
+  // reuse its buffers, and must wait until no block reads those any more.
+  constexpr bool has_receive_buffer() const {
+    const int enough = std::max(4, 2 * k_warpgroups());
+    return split_k > 1 && stages_per_chunk() == 1 &&
+           kAlignment + pipeline_bytes(enough) + partial_bytes() <= kSharedLimit;
   }
   constexpr int64_t scratch_bytes() const {
     return tail_shared ? int64_t{clusters} * (kFlagBytes + partial_bytes()) : 0;
