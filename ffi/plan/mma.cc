@@ -18,7 +18,7 @@ constexpr double kLoadChunkRow = 0.0051;  // To bring 512 bytes of x to a warp.
 constexpr double kNextIteration = 0.1;    // To change to the next chunk of x.
 constexpr double kStoreRow = 0.0048;      // For each row of each tile.
 constexpr double kBetweenPasses = 0.64;   // Other blocks on the SM fill it.
-constexpr double kClusterReduction = 0.22;
+constexpr double kClusterReduction = 0.65;
 constexpr double kReadRate = 33.5e3;  // Bytes, for each SM.
 
 // Loads of weights wait in L1, which is what shared memory leaves. 16 warps need this much of it.

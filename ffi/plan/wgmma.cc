@@ -19,7 +19,8 @@ constexpr double kCopyScales = 0.036;  // Where TMA cannot.
 // For a tile.
 constexpr double kStoreRow = 0.00613, kWarpgroupReduction = 0.467;
 constexpr double kClusterReduction = 0.301, kReductionOfBlock = 0.0724, kScatterRow = 0.00587;
-constexpr double kScratchReduction = 2.5, kScratchRow = 0.012, kOverlappedReduction = 1;
+constexpr double kLoopedReduction = 0.7;  // Only a cluster of two has an unrolled one.
+constexpr double kScratchReduction = 2, kScratchRow = 0.012, kOverlappedReduction = 1;
 
 constexpr double kReadRate = 27.2e3, kCacheRate = 73e3;  // Bytes from memory and from L2, for each SM.
 
@@ -62,6 +63,7 @@ double microseconds(const ProblemShape& shape, const WgmmaTiling& t, const Devic
   double finish =
       area * kStoreRow + (shape.groups ? kFindGroup : 0) + (t.k_warpgroups() > 1 ? kWarpgroupReduction : 0);
   if (t.split_k > 1) finish += kClusterReduction + t.split_k * kReductionOfBlock + area * kScatterRow * sent;
+  if (t.split_k > 2) finish += kLoopedReduction;
   const double whole_tile = multiply(t.n_warpgroups(), t.split_k > 1 ? split_chunks : chunks);
   double waves = std::ceil(whole / clusters), loops = waves * whole_tile, finishes = waves * finish;
   if (tail) {
