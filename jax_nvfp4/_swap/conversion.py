@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from jax_nvfp4._format import specification
-from jax_nvfp4._format.array import NVFP4Array, block_count
+from jax_nvfp4._format.array import NVFP4Array, abstract_array
 from jax_nvfp4._ops.quantize import quantize
 from jax_nvfp4._swap.layout import Layout
 from jax_nvfp4._swap.modes import default_modes
@@ -46,10 +46,7 @@ def convert(
     """
     placement, dtype = Placement.of(dense, layout), jax.dtypes.canonicalize_dtype(dense.dtype)
     if isinstance(dense, jax.ShapeDtypeStruct):
-        *rows, k = layout.folded_shape(dense.shape)
-        shapes = ((*rows, k // 2), np.uint8), ((*rows, block_count(k)), np.uint8), (rows, np.uint32)
-        leaves: Any
-        leaves, error = [jax.ShapeDtypeStruct(*shape) for shape in shapes], None
+        leaves, error = jax.tree.leaves(abstract_array(layout.folded_shape(dense.shape))), None
     else:
         specs = tuple(getattr(placement.of_leaf(leaf), "spec", None) for leaf in LEAVES)
         run = on_mesh_of(dense, _convert, (specs, PartitionSpec()))
