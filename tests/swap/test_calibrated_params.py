@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from meshes import mesh_of, place
 from rewriting import normal
 
 import jax_nvfp4 as nvfp4
@@ -122,3 +123,11 @@ def test_batches_are_tuples_of_arguments_and_the_first_is_the_example():
     _, report = nvfp4.quantize_params(fn, params, calibration=[(x, "a") for x in BATCHES])
     assert {line.path: line.method for line in report.layers} == {"a": "gptq", "b": None, "sliced": "mse"}
     assert "4 batches" in report.note and "never reached" in report.layers[2].note
+
+
+def test_arrays_on_explicit_axes_need_no_ambient_mesh():
+    mesh, w = mesh_of("explicit"), normal(D, D)
+    batches = [place(x, mesh, None, None) for x in BATCHES]
+    sharded, _ = nvfp4.quantize_params(lambda w, x: x @ w, place(w, mesh, None, "model"), calibration=batches)
+    whole, _ = nvfp4.quantize_params(lambda w, x: x @ w, w, calibration=BATCHES)
+    np.testing.assert_array_equal(nvfp4.dequantize_params(sharded), nvfp4.dequantize_params(whole))

@@ -15,7 +15,7 @@ from jax_nvfp4._format.array import NVFP4Array
 from jax_nvfp4._ops.quantize import quantize
 from jax_nvfp4._swap.calibration.gptq import Statistics, gptq
 from jax_nvfp4._swap.calibration.pausing import PausedProduct
-from jax_nvfp4._swap.conversion import relative_error
+from jax_nvfp4._swap.conversion import on_mesh_of, relative_error
 from jax_nvfp4._swap.layout import Layout
 
 
@@ -77,7 +77,7 @@ class Layer:
         scale = specification.second_level_scale(self.largest.flat[index], self.method)
         fitted = statistics is not None and rows >= self.layout.k and jnp.trace(statistics.hessian) > 0
         weight = (
-            gptq(matrix, statistics, scale)
+            on_mesh_of(matrix, gptq, PartitionSpec())(matrix, statistics, scale)
             if fitted
             else quantize(matrix, axis=-1, method=self.method, scale=scale)
         )
