@@ -215,17 +215,19 @@ __global__ void __launch_bounds__(TileTraits<T, kTileM, kTileN, kGrouped>::kThre
   if (warp == 0) TileLoader<Traits>(p, maps, buffers, scheduler[blockIdx.y]).load({}, 0, 0);
   if (has_receive_buffer<Traits>(p)) cluster_arrive();
 
+  // The register holds the start of shared memory, since racecheck misreads a barrier at a negative offset.
+  auto held_buffers = [&] { return in_register(shared_address(memory)) + WgmmaTiling::kAlignment; };
   if (warp >= Traits::kConsumerWarps) {
     decrease_registers<Traits::kProducerRegisters>();
     if (warp == Traits::kConsumerWarps) {
-      produce<Traits>(p, maps, scheduler, Traits::kChunkStages == 1 ? in_register(buffers) : buffers);
+      produce<Traits>(p, maps, scheduler, Traits::kChunkStages == 1 ? held_buffers() : buffers);
     } else if constexpr (Traits::kReordersX) {
       reorder<Traits>(p, scheduler, buffers, warp - Traits::kConsumerWarps - 1);
     }
   } else {
     __syncwarp();
     increase_registers<Traits::kConsumerRegisters>();
-    consume<Traits>(p, scheduler, Traits::kPreparesStore ? in_register(buffers) : buffers,
+    consume<Traits>(p, scheduler, Traits::kPreparesStore ? held_buffers() : buffers,
                     in_register(from_here(threadIdx.x) / 32));
   }
 }
