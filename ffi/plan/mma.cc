@@ -18,7 +18,7 @@ constexpr double kLoadChunkRow = 0.0051;  // To bring 512 bytes of x to a warp.
 constexpr double kNextIteration = 0.1;    // To change to the next chunk of x.
 constexpr double kStoreRow = 0.0048;      // For each row of each tile.
 constexpr double kBetweenPasses = 0.64;   // Other blocks on the SM fill it.
-constexpr double kClusterReduction = 0.65;
+constexpr double kClusterReduction = 0.15, kExchangeRow = 0.055;
 constexpr double kReadRate = 33.5e3;  // Bytes, for each SM.
 
 // Loads of weights wait in L1, which is what shared memory leaves. 16 warps need this much of it.
@@ -96,7 +96,8 @@ double microseconds(const ProblemShape& shape, const MmaTiling& t, const Device&
                          : 0) +
          main_loop * (1 + kSlowdownWithoutCache * starved) + x_chunks * rows * kLoadChunkRow +
          blocks * tiles * t.tile_m * kStoreRow + (k_iterations - 1) * passes * kNextIteration +
-         (passes - 1) * kBetweenPasses / blocks + (t.split_k - 1) * kClusterReduction +
+         (passes - 1) * kBetweenPasses / blocks +
+         (t.split_k - 1) * (kClusterReduction + t.tile_m * kExchangeRow) +
          (t.terms ? 0 : combine_microseconds(shape, device));
 }
 

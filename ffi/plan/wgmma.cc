@@ -17,10 +17,10 @@ constexpr double kMultiplyRow = 0.00379;
 constexpr double kCopyScales = 0.036;  // Where TMA cannot.
 
 // For a tile.
-constexpr double kStoreRow = 0.00613, kWarpgroupReduction = 0.467;
+constexpr double kStoreRow = 0.00613, kWarpgroupReduction = 0.27;
 constexpr double kClusterReduction = 0.301, kReductionOfBlock = 0.0724, kScatterRow = 0.00587;
 constexpr double kLoopedReduction = 0.7;  // Only a cluster of two has an unrolled one.
-constexpr double kScratchReduction = 2, kScratchRow = 0.012, kOverlappedReduction = 1;
+constexpr double kScratchReduction = 2, kScratchRow = 0.012, kOverlappedReduction = 0.75;
 
 constexpr double kReadRate = 27.2e3, kCacheRate = 73e3;  // Bytes from memory and from L2, for each SM.
 
