@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 import jax_nvfp4 as nvfp4
 from benchmarks import data, peers, timing
+from jax_nvfp4._backends.sm120 import is_emulated
 
 SIZES = (2048, 4096, 8192, 16384)
 _CHECKED_ROWS = 8
@@ -38,6 +39,9 @@ def native_case(size: int, peer: str, implementation: str = "sm120") -> timing.C
 
 def sm120() -> Iterator[timing.Case]:
     """Square products on SM120's 4-bit tensor cores, with and without the time to quantize x."""
+    if is_emulated():
+        print("sm120 is left out: this build emulates its MMA instruction")
+        return
     try:
         nvfp4.explain((SIZES[0],) * 2, (SIZES[0],) * 2, quantize_x=True, implementation="sm120")
     except ValueError as refusal:
