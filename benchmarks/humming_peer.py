@@ -1,4 +1,4 @@
-"""Drives Humming (humming-kernels 0.1.21) on the benchmarks' data, with its own choice of kernel."""
+"""Drives Humming (humming-kernels 0.1.21.post1) on the benchmarks' data, with its own choice of kernel."""
 
 import functools
 import json
