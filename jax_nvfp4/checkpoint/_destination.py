@@ -38,7 +38,11 @@ def replacing(path: Location, companions: Companions, *, overwrite: bool) -> Ite
         _copy_modes(target, weights, staging.folder)
         outdated = set() if companions is None else outdated_companions(target, {*companions})
         old = {CONFIG, QUANT_CONFIG, INDEX, SCALES, SCALES_INDEX, *weights, *outdated}
-        staging.commit([name for name in old if _is_inside(target, name) and os.path.lexists(target / name)])
+        obsolete = [name for name in old if _is_inside(target, name) and os.path.lexists(target / name)]
+        staging.commit(obsolete)
+    if SCALES in obsolete:
+        with contextlib.suppress(OSError):  # The folder stays unless it is now empty.
+            (target / SCALES).parent.rmdir()
 
 
 def resolve_folder(path: Location) -> Path:

@@ -141,4 +141,4 @@ def test_experts_get_scales_for_transformers_and_lose_them_in_another_format(tmp
 
     models.save(models.load(tmp_path), tmp_path, overwrite=True)
     assert "transformers_weights" not in folders.read_json(tmp_path / "config.json")
-    assert not list(tmp_path.glob("*/*"))
+    assert all(path.is_file() for path in tmp_path.iterdir())
