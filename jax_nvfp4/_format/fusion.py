@@ -47,6 +47,11 @@ _FORM_OF = {
 _F32 = np.dtype(np.float32)
 
 
+def check_offset(gain: Any, offset: float) -> None:
+    if gain is None and offset:
+        raise ValueError("The norm's offset is added to its gain, and it has none.")
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class RMSNorm:
@@ -64,8 +69,7 @@ class RMSNorm:
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """Normalizes `x` in plain JAX, and rounds it to its own dtype."""
-        if self.gain is None and self.offset:
-            raise ValueError("The norm's offset is added to its gain, and it has none.")
+        check_offset(self.gain, self.offset)
         gain = {} if self.gain is None else {"norm_gain": self.gain}
         return before(Fusion(self.epsilon, self.offset), gain | {"x": x})
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax_nvfp4._format import validation
 from jax_nvfp4._format.array import NVFP4Array, check_array
 from jax_nvfp4._format.epilogue import check_epilogue
-from jax_nvfp4._format.fusion import ACTIVATIONS, SUFFIXES, Fusion, Operands, RMSNorm
+from jax_nvfp4._format.fusion import ACTIVATIONS, SUFFIXES, Fusion, Operands, RMSNorm, check_offset
 
 QUANTIZE_X = (False, True, "fp8")
 
@@ -85,12 +85,11 @@ def check_forms(
     epsilon, offset = _static_number("epsilon", norm.epsilon), _static_number("offset", norm.offset)
     if epsilon < 0:
         raise ValueError(f"The norm's epsilon must not be negative, got {epsilon}.")
+    check_offset(norm.gain, offset)
     if norm.gain is not None:
         operands["norm_gain"] = validation.float_array("the norm's gain", norm.gain)
         if operands["norm_gain"].shape != (k,):
             raise ValueError(f"The norm's gain must have shape ({k},), got {operands['norm_gain'].shape}.")
-    elif offset:
-        raise ValueError("The norm's offset is added to its gain, and it has none.")
     return Fusion(epsilon, offset, gated), operands
 
 
