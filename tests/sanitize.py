@@ -1,7 +1,7 @@
 """Launches each kind of kernel a few times, with tails, for compute-sanitizer to watch.
 
-The arguments name the parts to run, by default all but `wgmma_tails` and `sm120`. docs/architecture.md says
-which tools take those two.
+The arguments name the parts to run, by default those that every tool checks in full. docs/architecture.md
+has the commands for the others.
 """
 
 import os
@@ -266,5 +266,5 @@ def sm120():
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or [name for name in PARTS if name not in ("wgmma_tails", "sm120")]:
+    for name in sys.argv[1:] or [name for name in PARTS if name not in ("gradients", "wgmma_tails", "sm120")]:
         PARTS[name]()
